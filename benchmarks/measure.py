@@ -1,0 +1,80 @@
+"""How the benchmarks and the tests measure memory and time. Import it before TensorFlow."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+# Only this CPU allocator keeps a count, and oneDNN would bypass it.
+os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import numpy as np
+import tensorflow as tf
+
+MIB = 2**20
+
+
+@cache
+def device() -> str:
+    """The device to measure, made ready on the first call."""
+    if tf.config.list_physical_devices("GPU"):
+        return "GPU:0"
+    # One large region, never touched. Otherwise each large buffer gets a region of its own,
+    # rounded up to a power of two.
+    cap = int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 8192))
+    tf.raw_ops.Empty(shape=[min(cap - 1, 8192), MIB], dtype=tf.uint8, init=False)
+    return "CPU:0"
+
+
+def working_memory(step: Callable[[], Any], runs: int = 3) -> int:
+    """The worst peak of several steps, beyond what was held before, after one step to warm up."""
+    where, peaks = device(), []
+    step()
+    for _ in range(runs):
+        tf.config.experimental.reset_memory_stats(where)
+        before = tf.config.experimental.get_memory_info(where)["current"]
+        step()
+        peaks.append(tf.config.experimental.get_memory_info(where)["peak"] - before)
+    return int(max(peaks))
+
+
+def step_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:
+    """Runs the steps in turn, so that they share the machine's moods. One list for each step."""
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds):
+        for step, own in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            step()
+            tf.test.experimental.sync_devices()
+            own.append(time.perf_counter() - start)
+    return times
+
+
+def time_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
+    return statistics.median(ours / base for ours, base in zip(times, baseline, strict=True))
+
+
+def gradient_error(ours: Any, stock: Any) -> float:
+    """The largest difference, as a share of the largest entry of any stock gradient."""
+    left, right = (
+        [np.asarray(tf.convert_to_tensor(g)) for g in tf.nest.flatten(side) if g is not None]
+        for side in (ours, stock)
+    )
+    largest = max(float(np.abs(g).max(initial=0)) for g in right)
+    differences = [np.abs(a - b).max(initial=0) for a, b in zip(left, right, strict=True)]
+    return float(np.max(differences)) / (largest or 1)
+
+
+def same_state(variables: Sequence[Any]) -> Callable[[], None]:
+    """Returns a function that puts the variables back, so that two steps draw the same dropout."""
+    values = [np.array(variable.numpy()) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    return restore

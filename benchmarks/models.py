@@ -1,0 +1,132 @@
+"""The models that the benchmarks and the tests train."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers, ops
+
+from examples.resnet import resnet
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A classifier and one batch for it."""
+
+    model: keras.Model
+    inputs: tf.Tensor
+    labels: tf.Tensor
+
+    def loss(self, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        return cross_entropy(labels, self.model(inputs, training=True))
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    logits = tf.cast(logits, tf.float32)
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def workload(model: keras.Model, batch: int) -> Workload:
+    """Pairs a model with seeded random inputs and labels."""
+    rng = np.random.default_rng(0)
+    shape = (batch, *model.input_shape[1:])
+    classes = model.output_shape[-1]
+    if "int" in model.inputs[0].dtype:
+        inputs = tf.constant(rng.integers(classes, size=shape), tf.int32)
+    else:
+        inputs = tf.constant(rng.normal(size=shape), tf.float32)
+    labels = tf.constant(rng.integers(classes, size=(batch, *model.output_shape[1:-1])), tf.int32)
+    return Workload(model, inputs, labels)
+
+
+@keras.saving.register_keras_serializable("benchmarks")
+class Positions(layers.Layer):
+    """Adds a learned vector to each position."""
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.table = self.add_weight(shape=shape[1:], initializer="random_normal")
+
+    def call(self, x: Any) -> Any:
+        return x + self.table
+
+
+def transformer_block(length: int, width: int, dropout: float) -> keras.Model:
+    x = keras.Input((length, width), dtype=keras.config.dtype_policy().compute_dtype)
+    y = layers.LayerNormalization()(x)
+    y = layers.MultiHeadAttention(4, width // 4, dropout=dropout)(y, y, use_causal_mask=True)
+    middle = layers.Add()([x, layers.Dropout(dropout)(y)])
+    y = layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(middle))
+    y = layers.Dropout(dropout)(layers.Dense(width)(y))
+    return keras.Model(x, layers.Add()([middle, y]))
+
+
+def gpt(blocks: int, length: int = 256, width: int = 128, dropout: float = 0.1) -> keras.Model:
+    """Pre-norm blocks with four heads, a causal mask and GELU, over a vocabulary of 256."""
+    return keras.Sequential(
+        [
+            keras.Input((length,), dtype="int32"),
+            layers.Embedding(256, width),
+            Positions(),
+            *(transformer_block(length, width, dropout) for _ in range(blocks)),
+            layers.LayerNormalization(),
+            layers.Dense(256),
+        ]
+    )
+
+
+def _convolutions(x: Any, width: int) -> Any:
+    for _ in range(2):
+        x = layers.Conv2D(width, 3, padding="same", use_bias=False)(x)
+        x = layers.ReLU()(layers.BatchNormalization()(x))
+    return x
+
+
+def unet(size: int = 128, width: int = 16, levels: int = 4, nested: bool = False) -> keras.Model:
+    """A U-Net. With `nested`, every skip connection is a dense row of decoders (U-Net++)."""
+    x = inputs = keras.Input((size, size, 3))
+    rows = []
+    for level in range(levels):
+        x = _convolutions(layers.MaxPooling2D()(x) if level else x, width << level)
+        rows.append([x])
+        if nested or level == levels - 1:
+            for upper in reversed(range(level)):
+                below = layers.Conv2DTranspose(width << upper, 2, 2)(rows[upper + 1][-1])
+                joined = layers.Concatenate()([*rows[upper], below])
+                rows[upper].append(_convolutions(joined, width << upper))
+    return keras.Model(inputs, layers.Conv2D(4, 1)(rows[0][-1]))
+
+
+def unrolled_lstm(steps: int = 64, width: int = 128) -> keras.Model:
+    inputs = keras.Input((steps, 8))
+    return keras.Model(inputs, layers.Dense(10)(layers.LSTM(width, unroll=True)(inputs)))
+
+
+def application(name: str, size: int) -> keras.Model:
+    """One of keras.applications, untrained, under a small head."""
+    body = getattr(keras.applications, name)(
+        include_top=False, weights=None, input_shape=(size, size, 3)
+    )
+    return keras.Model(body.input, layers.Dense(10)(ops.mean(body.output, axis=(1, 2))))
+
+
+_NAMED: dict[str, Callable[[], Workload]] = {
+    "unet": lambda: workload(unet(), 8),
+    "nested-unet": lambda: workload(unet(nested=True), 8),
+    "lstm": lambda: workload(unrolled_lstm(), 512),
+}
+
+
+def by_name(name: str) -> Workload:
+    """Builds `resnet-56x64` or `gpt-12x8` (depth x batch), `unet`, `nested-unet`, `lstm`, or a
+    model of keras.applications such as `DenseNet121-128x16` (image size x batch)."""
+    keras.utils.set_random_seed(0)
+    if name in _NAMED:
+        return _NAMED[name]()
+    family, numbers = name.split("-")
+    size, batch = map(int, numbers.split("x"))
+    if family in ("resnet", "gpt"):
+        return workload(resnet(size) if family == "resnet" else gpt(size), batch)
+    return workload(application(family, size), batch)

@@ -1,0 +1,133 @@
+"""The command line: runs an unchanged script under the patch."""
+
+import argparse
+import contextlib
+import importlib.abc
+import importlib.machinery
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import memory_saving_gradients as msg
+
+from ._options import STRATEGIES, parse_budget
+
+_NOTHING = (
+    "Nothing was rewritten: the script took no gradients in a tf.function, a Keras fit or a v1 "
+    "graph. Eager code saves memory with memory_saving_gradients.checkpoint."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="python -m memory_saving_gradients",
+        description="Runs an unchanged TensorFlow script with memory-saving gradients.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="run a script, then print the plan")
+    profile = commands.add_parser("profile", help="the same, and write a page on a measured step")
+    profile.add_argument(
+        "--output", type=Path, default="memory_profile.html", help="default: %(default)s"
+    )
+    for command in (run, profile):
+        command.add_argument("--checkpoints", choices=STRATEGIES, default="auto")
+        command.add_argument("--memory-budget", help="a share (0.5, 50%%) or bytes (6GiB)")
+        command.add_argument("script", metavar="script.py [args]", nargs=argparse.PARSER)
+    options = parser.parse_args(argv)
+
+    options.script = options.script[options.script[0] == "--" :]
+    if not options.script or not os.path.isfile(options.script[0]):
+        parser.error(f"there is no script {''.join(options.script[:1])!r}")
+    if options.command == "profile":
+        # The script may change the working directory.
+        options.output = options.output.resolve()
+        if options.output.is_dir() or not os.access(options.output.parent, os.W_OK):
+            parser.error(f"cannot write --output {str(options.output)!r}")
+    if options.memory_budget is not None:
+        try:
+            parse_budget(options.memory_budget)
+        except ValueError as error:
+            parser.error(str(error).replace("memory_budget=", "--memory-budget "))
+    return options
+
+
+class _AfterTensorFlow(importlib.abc.MetaPathFinder):
+    """Acts once the script has imported TensorFlow, so that its environment settings hold."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec = (
+            importlib.machinery.PathFinder.find_spec(name, path) if name == "tensorflow" else None
+        )
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                self._action()
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _run_script(command: list[str]) -> None:
+    path = os.path.abspath(command[0])
+    sys.argv = command
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and os.path.abspath(frames.tb_frame.f_code.co_filename) != path:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        sys.exit(1)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = _parse(argv)
+    steps = []
+    with contextlib.ExitStack() as undo:
+
+        def switch_on() -> None:
+            undo.enter_context(msg.patch(options.checkpoints, memory_budget=options.memory_budget))
+            if options.command == "profile":
+                from ._profiler.next_step import NextStep
+
+                steps.append(NextStep(undo))
+
+        if options.command == "profile":
+            os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        sys.meta_path.insert(0, _AfterTensorFlow(switch_on))
+        try:
+            _run_script(options.script)
+        finally:
+            _report(options, steps[0].profile if steps else None)
+
+
+def _report(options: argparse.Namespace, measured: Any) -> None:
+    """Writes to standard error, so that the script's own output can still be piped."""
+    plan = msg.last_plan()
+    print(plan or _NOTHING, file=sys.stderr)
+    if options.command == "profile" and plan:
+        (measured or plan).save_html(options.output)
+        print(
+            measured or "No later step was measured, so the page shows the plan.", file=sys.stderr
+        )
+        print(f"Wrote {options.output}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The ways in. They share one planner and one rewriter, through `core`."""

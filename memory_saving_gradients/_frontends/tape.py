@@ -1,0 +1,94 @@
+"""The drop-in replacement for `tf.GradientTape`."""
+
+import sys
+import warnings
+from typing import Any
+
+import tensorflow as tf
+
+from .._graph import private
+from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from ..policies import Policy
+from .core import differentiate
+
+stock_tape_gradient = tf.GradientTape.gradient
+
+_warned: set[tuple[str, int]] = set()
+
+
+class GradientTape(tf.GradientTape):
+    """`tf.GradientTape`, whose gradients recompute activations when inside a `tf.function`.
+
+    The keyword arguments are those of `gradients`.
+    """
+
+    def __init__(
+        self,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        *,
+        checkpoints: Checkpoints = "auto",
+        memory_budget: MemoryBudget = None,
+        policy: Policy | None = None,
+        shape_hints: ShapeHints = None,
+    ) -> None:
+        super().__init__(persistent, watch_accessed_variables)
+        # The tensors do not exist yet, so the user may go on filling a list while recording.
+        self._given = checkpoints, memory_budget, policy, shape_hints
+        is_unfilled = isinstance(checkpoints, list) and not checkpoints
+        parse_options("auto" if is_unfilled else checkpoints, memory_budget, policy, shape_hints)
+
+    @private.unconverted
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        options = parse_options(*self._given)
+        return rewritten_tape_gradient(
+            self, options, target, sources, output_gradients, unconnected_gradients
+        )
+
+
+def rewritten_tape_gradient(
+    tape: tf.GradientTape,
+    options: Options,
+    target: Any,
+    sources: Any,
+    output_gradients: Any = None,
+    unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+) -> Any:
+    def stock(seeds: Any) -> Any:
+        return stock_tape_gradient(tape, target, sources, seeds, unconnected_gradients)
+
+    if tf.executing_eagerly():
+        _warn_eager()
+        return stock(output_gradients)
+    targets = [_values(part) for part in tf.nest.flatten(target)]
+    given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
+    graph = tf.compat.v1.get_default_graph()
+    # `jacobian` differentiates inside a function of its own, where there is no forward pass.
+    if len(given) != len(targets) or not all(
+        tf.is_symbolic_tensor(part) and part.graph is graph for part in targets
+    ):
+        return stock(output_gradients)
+    return differentiate(targets, [_values(part) for part in given], stock, options)
+
+
+def _values(tensor: Any) -> Any:
+    return tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor
+
+
+def _warn_eager() -> None:
+    # Python's own once-per-place rule is reset whenever any library touches the warning filters.
+    caller = sys._getframe(3)
+    if (place := (caller.f_code.co_filename, caller.f_lineno)) not in _warned:
+        _warned.add(place)
+        warnings.warn(
+            "These gradients are right, but no memory is saved: the step runs eagerly. Put it in a "
+            "tf.function (in Keras, compile with run_eagerly=False), or wrap the model's blocks in "
+            "memory_saving_gradients.checkpoint.",
+            stacklevel=4,
+        )

@@ -1,0 +1,136 @@
+"""Puts a schedule into names and numbers, for the report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from .. import _op_types
+from .._planner.ordering import Schedule
+from .._planner.simulator import Trace
+from .._report.plan import Details, DevicePeaks, Plan
+from .._report.tensors import TensorInfo, Timeline
+from .checkpoints import Selection
+from .extract import TOO_SMALL, Extraction
+from .gates import needs_data_gates
+
+
+def describe(
+    extraction: Extraction,
+    selection: Selection,
+    plain: Schedule,
+    chosen: Schedule,
+    notes: Sequence[str],
+) -> Plan:
+    problem, trace = extraction.problem, chosen.trace
+    copied = [op for op in trace.copied.tolist() if not problem.ops[op].early]
+    starts = _starting_points(extraction, trace) if copied else []
+    checkpoints = {tensor.name: tensor for tensor in (*selection.tensors, *starts)}
+    numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
+    fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
+    total = sum(op.cost for op in problem.ops)
+    details = Details(
+        strategy=selection.strategy,
+        extra_compute=sum(problem.ops[op].cost for op in copied) / total if total else 0.0,
+        variable_bytes=_variable_bytes(extraction),
+        checkpoints=tuple(_info(extraction, t, "checkpoint") for t in checkpoints.values()),
+        checkpoint_ops=_allocators(extraction, trace, numbers),
+        assumed=tuple(extraction.shapes.assumed.items()),
+        stuck=_stuck(extraction, trace),
+        at_peak=_at_peak(extraction, chosen, fullest, numbers) if problem.ops else (),
+        timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
+        notes=(*notes, *selection.notes, *_caveats(extraction)),
+    )
+    devices = {
+        name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)))
+        for name, ours, theirs in zip(extraction.devices, chosen.memory, plain.memory, strict=True)
+    }
+    recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
+    return Plan(chosen.peak, plain.peak, devices, tuple(checkpoints), recomputed, details)
+
+
+def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:
+    """The kept tensors that copies read."""
+    read = {buffer for replay in trace.replays for step in replay for buffer in trace.reads[step]}
+    tensors = (extraction.tensors[t] for t in trace.kept.tolist() if t in read)
+    return [tensor for tensor in tensors if extraction.obstacles.get(tensor.op) != TOO_SMALL]
+
+
+def _allocators(extraction: Extraction, trace: Trace, checkpoints: set[int]) -> frozenset[str]:
+    problem, names = extraction.problem, set()
+    pending = list(checkpoints)
+    while pending:
+        tensor = pending.pop()
+        op = problem.producer[tensor]
+        names.add(extraction.ops[op].name)
+        if problem.ops[op].in_place:
+            pending += [t for t in problem.ops[op].inputs if trace.death[t] == op]
+    return frozenset(names)
+
+
+def _stuck(extraction: Extraction, trace: Trace) -> tuple[tuple[str, int], ...]:
+    stuck = Counter[str]()
+    for tensor in trace.kept.tolist():
+        op = extraction.tensors[tensor].op
+        if op in extraction.obstacles:
+            stuck[f"{op.type}, as {extraction.obstacles[op]}"] += extraction.problem.sizes[tensor]
+    return tuple(stuck.most_common())
+
+
+def _at_peak(
+    extraction: Extraction, schedule: Schedule, device: int, checkpoints: set[int]
+) -> tuple[TensorInfo, ...]:
+    problem, trace = extraction.problem, schedule.trace
+    step = int(trace.memory[device].argmax())
+    alive = []
+    for buffer in trace.alive(device, step).tolist():
+        tensor = int(trace.tensor[buffer])
+        if problem.producer[tensor] >= problem.forward:
+            role = "gradient"
+        else:
+            role = (
+                "copy"
+                if buffer != tensor
+                else "checkpoint"
+                if tensor in checkpoints
+                else "activation"
+            )
+        alive.append(_info(extraction, extraction.tensors[tensor], role))
+    op = trace.steps[step]
+    if scratch := problem.ops[op].scratch:
+        alive.append(TensorInfo(extraction.ops[op].name, (scratch,), "uint8", scratch, "scratch"))
+    return tuple(sorted(alive, key=lambda info: -info.bytes))
+
+
+def _info(extraction: Extraction, tensor: tf.Tensor, role: str) -> TensorInfo:
+    shapes = extraction.shapes
+    return TensorInfo(
+        tensor.op.name, shapes.of(tensor), tensor.dtype.name, shapes.bytes(tensor), role
+    )
+
+
+def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
+    seconds = np.cumsum([schedule.trace.problem.ops[op].cost for op in schedule.trace.steps])
+    return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
+
+
+def _variable_bytes(extraction: Extraction) -> int:
+    sizes = {}
+    for op in extraction.step.forward:
+        if op.type == "ReadVariableOp":
+            sizes[op.inputs[0].op] = extraction.shapes.bytes(op.outputs[0])
+        elif op.type in ("Variable", "VariableV2"):
+            sizes[op] = extraction.shapes.bytes(op.outputs[0])
+    return sum(sizes.values())
+
+
+def _caveats(extraction: Extraction) -> list[str]:
+    notes = []
+    if needs_data_gates(extraction.step.graph):
+        notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
+    for op, contents in extraction.contents.items():
+        if contents.marks:
+            kind = "loop" if op.type in _op_types.LOOPS else "function"
+            notes.append(f"{contents.marks} marks inside the {kind} {op.name!r} were not used.")
+    return notes

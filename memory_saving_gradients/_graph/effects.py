@@ -1,0 +1,44 @@
+"""Which ops are safe to run a second time."""
+
+from functools import cache
+
+import tensorflow as tf
+
+from .. import _op_types
+from . import private
+
+STATEFUL = "it is stateful"
+CONTROL_FLOW = "it is v1 control flow"
+HANDLES = "it handles lists, resources or strings"
+
+
+@cache
+def is_stateful(op_type: str) -> bool:
+    definition = private.op_definition(op_type)
+    return (
+        definition is None
+        or definition.is_stateful
+        or op_type in _op_types.HIDDEN_EFFECTS
+        # Assign and its kin write to reference variables without being marked stateful.
+        or any(argument.is_ref for argument in definition.input_arg)
+    )
+
+
+def is_data(dtype: tf.DType) -> bool:
+    return dtype.base_dtype not in (tf.resource, tf.variant, tf.string)
+
+
+def is_orderable(op: tf.Operation) -> bool:
+    """A control edge across the border of v1 control flow would kill its target, or never fire."""
+    return op.type not in _op_types.V1_CONTROL_FLOW and not private.in_v1_control_flow(op)
+
+
+def obstacle(op: tf.Operation) -> str | None:
+    """Why `op` cannot be recomputed, if it cannot."""
+    if is_stateful(op.type):
+        return STATEFUL
+    if not is_orderable(op):
+        return CONTROL_FLOW
+    if not all(is_data(tensor.dtype) for tensor in (*op.inputs, *op.outputs)):
+        return HANDLES
+    return None

@@ -1,0 +1,186 @@
+"""Every use of TensorFlow's private interface, so that one test can tell when a piece moves."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import (
+    control_flow_util,
+    gradients_impl,
+    gradients_util,
+    handle_data_util,
+)
+from tensorflow.python.util import _pywrap_util_port
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Taken from where they are defined, which no patch touches, so that a patch cannot call itself.
+STOCK_GRADIENTS_MODULE = gradients_impl
+stock_gradients = gradients_impl.gradients
+stock_gradients_v2 = gradients_impl.gradients_v2
+
+
+def rewire(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
+    op._add_control_input(before)
+
+
+def creation_index(op: tf.Operation) -> int:
+    return int(op._id)
+
+
+def next_creation_index(graph: tf.Graph) -> int:
+    """No op made so far has this index or a higher one."""
+    return int(graph.version) + 1
+
+
+def copy_op(
+    op: tf.Operation, inputs: Sequence[tf.Tensor], graph: tf.Graph, name: str
+) -> tf.Operation:
+    """A twin of `op` in `graph`, on the same device, without its control inputs."""
+    attrs = dict(op.node_def.attr)
+    if graph is not op.graph:
+        attrs.pop("_class", None)  # It names ops of the other graph, to colocate with.
+    types = [tensor.dtype for tensor in op.outputs]
+    copy = graph._create_op_internal(op.type, list(inputs), types, name=name, attrs=attrs)
+    if copy.device != op.device and (op.device or graph is op.graph):
+        copy._set_device(op.device)
+    copy._gradient_function = op._gradient_function
+    return copy
+
+
+def set_gradient_type(op: tf.Operation, op_type: str) -> None:
+    op._set_attr("_gradient_op_type", tf.compat.v1.AttrValue(s=op_type.encode()))
+
+
+def op_definition(op_type: str) -> Any:
+    """None for an op that calls a function by its name."""
+    return op_def_registry.get(op_type)
+
+
+def is_reference(dtype: tf.DType) -> bool:
+    return bool(dtype._is_ref_dtype)
+
+
+def in_v1_control_flow(op: tf.Operation) -> bool:
+    """Whether `op` is in a v1 `cond` or `while_loop` other than the one being built."""
+    owner = op._control_flow_context
+    return (
+        owner is not None
+        and owner is not op.graph._get_control_flow_context()
+        and (owner.IsCondContext() or owner.IsWhileContext())
+    )
+
+
+def compiled_by_xla(graph: tf.Graph) -> bool:
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
+    return graph._get_function(name).graph
+
+
+def uses_onednn() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def unconverted(function: Function) -> Function:
+    """Shields `function` from AutoGraph, and unlike `do_not_convert` not what it passes on."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as AutoGraph would have run it, had the user called it here."""
+    autograph = tf.__internal__.autograph
+    status = autograph.control_status_ctx()
+    result: Callable[..., Any] = autograph.tf_convert(function, status, convert_by_default=False)
+    return result
+
+
+def is_jit_compiled(function: Any) -> bool | None:
+    return function._jit_compile  # type: ignore[no-any-return]
+
+
+def is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def with_gradient(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    gradient: Callable[[Sequence[Any]], list[Any]],
+) -> list[tf.Tensor]:
+    """Passes `outputs` on, and sends their gradients through `gradient` straight to `inputs`.
+
+    `tf.custom_gradient` would register the function globally and so keep its graph alive. Here,
+    a graph that is exported falls back to the stock gradient.
+    """
+    count = len(outputs)
+    with record.stop_recording():
+        passed = tf.identity_n([*outputs, *inputs], name="checkpoint")
+    for old, new in zip([*outputs, *inputs], passed, strict=True):
+        handle_data_util.copy_handle_data(old, new)
+    passed[0].op._gradient_function = lambda _, *dys: [None] * count + gradient(dys[:count])
+    record.record_operation("Checkpoint", passed[:count], list(inputs), lambda *dys: gradient(dys))
+    return list(passed[:count])
+
+
+def partial_gradients(
+    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], seeds: Sequence[Any], forward: tf.Graph
+) -> list[Any]:
+    """Differentiates ops of `forward` in the current graph, as far as `xs` and no further."""
+    return list(
+        gradients_util._GradientsHelper(ys, xs, seeds, stop_gradients=xs, src_graph=forward)
+    )
+
+
+@contextlib.contextmanager
+def intercepting_captures(
+    graph: tf.Graph, swap: Callable[[tf.Tensor], tf.Tensor]
+) -> Iterator[None]:
+    """Lets `swap` replace each tensor of another graph that an op of `graph` is about to read."""
+    outer, capture = vars(graph).get("capture"), graph.capture
+    graph.capture = lambda tensor, *args, **kwargs: capture(swap(tensor), *args, **kwargs)
+    try:
+        yield
+    finally:
+        del graph.capture
+        if outer:
+            graph.capture = outer
+
+
+@contextlib.contextmanager
+def no_control_dependencies(graph: tf.Graph) -> Iterator[None]:
+    """`tf.control_dependencies(None)` would also leave the current control flow, and XLA."""
+    owner = graph._get_control_flow_context()
+    with graph.control_dependencies(None):
+        graph._set_control_flow_context(owner)
+        yield
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """A Keras layer and all those inside it."""
+    return list(layer._flatten_layers())
+
+
+def calling_context() -> tuple[Any, ...]:
+    """What a call inherits without arguments: its device, and the outer layer's `training`."""
+    calls = []
+    if state := sys.modules.get("keras.src.backend.common.global_state"):
+        calls.append(state.get_global_attribute("current_call_ctx"))
+    if utilities := sys.modules.get("tf_keras.src.engine.base_layer_utils"):
+        calls.append(utilities.call_context())
+    return context.context().device_name, *(getattr(call, "training", None) for call in calls)
+
+
+def parse_trace(data: bytes) -> Any:
+    return xplane_pb2.XSpace.FromString(data)

@@ -1,0 +1,144 @@
+"""A full shape for every tensor, from hints or assumptions where the graph leaves sizes open."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .. import _op_types
+from . import effects, private
+
+Shape = tuple[int, ...]
+
+_ASSUMED_BATCH = 32
+_ASSUMED_LENGTH = 128
+
+
+def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[str, Shape]:
+    """The hinted shapes, by tensor name."""
+    resolved = {}
+    for key, shape in hints:
+        tensor = key.deref() if hasattr(key, "deref") else key
+        if isinstance(key, str):
+            try:
+                tensor = graph.get_tensor_by_name(key if ":" in key else f"{key}:0")
+            except (KeyError, ValueError):
+                tensor = None
+        if not tf.is_symbolic_tensor(tensor) or tensor.graph is not graph:
+            inputs = [op.name for op in graph.get_operations() if op.type == "Placeholder"]
+            raise ValueError(
+                f"shape_hints names {key!r}, which is not a tensor of the graph being "
+                f"differentiated. Its first inputs are {inputs[:5]}."
+            )
+        if not tensor.shape.is_compatible_with(shape):
+            raise ValueError(
+                f"shape_hints gives {tensor.name!r} the shape {shape}, but it has the shape "
+                f"{tensor.shape}. Fill in only the unknown sizes."
+            )
+        resolved[tensor.name] = shape
+    return resolved
+
+
+class Shapes:
+    """Replays the ops with open shapes in a scratch graph, where TensorFlow infers the rest."""
+
+    def __init__(self, ops: Sequence[tf.Operation], hints: dict[str, Shape]) -> None:
+        """`ops` come after their inputs."""
+        self.assumed: dict[str, Shape] = {}
+        """The sizes that the graph does not fix and that the others follow from."""
+        self._hints = hints
+        self._shapes: dict[tf.Operation, list[Shape]] = {}
+        self._scratch = tf.Graph()
+        self._twins: dict[tf.Operation, Sequence[tf.Tensor]] = {}
+        static = {op: [tensor.shape for tensor in op.outputs] for op in ops}
+        is_open = any(
+            not shape.is_fully_defined() and effects.is_data(tensor.dtype)
+            for op, shapes in static.items()
+            for tensor, shape in zip(op.outputs, shapes, strict=True)
+        )
+        with self._scratch.as_default():
+            for op, shapes in static.items():
+                known = all(shape.is_fully_defined() for shape in shapes)
+                if is_open and not (known and not _may_hold_sizes(op, shapes)):
+                    self._infer(op)
+                else:
+                    self._shapes[op] = [tuple(s) if s.is_fully_defined() else () for s in shapes]
+
+    def of(self, tensor: tf.Tensor) -> Shape:
+        # A v1 loop's back edge is read before it is seen.
+        shapes = self._shapes.get(tensor.op)
+        return shapes[tensor.value_index] if shapes else ()
+
+    def elements(self, tensor: tf.Tensor) -> int:
+        return math.prod(self.of(tensor))
+
+    def bytes(self, tensor: tf.Tensor) -> int:
+        return (
+            self.elements(tensor) * int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
+        )
+
+    def _infer(self, op: tf.Operation) -> None:
+        twins = self._replay(op)
+        self._shapes[op], self._twins[op] = [], []
+        outputs = []
+        for tensor, twin in zip(op.outputs, twins or [None] * len(op.outputs), strict=True):
+            agrees = twin is not None and twin.shape.is_compatible_with(tensor.shape)
+            partial = twin.shape.merge_with(tensor.shape) if agrees else tensor.shape
+            shape = self._hints.get(tensor.name)
+            if shape is None and partial.is_fully_defined():
+                shape = tuple(partial)
+            elif effects.is_data(tensor.dtype):
+                shape = self._guess(op, partial) if shape is None else shape
+                if op.type in ("Placeholder", "IteratorGetNext") or tensor.name in self._hints:
+                    self.assumed[tensor.name] = shape
+            self._shapes[op].append(shape or ())
+            if not (agrees and twin.shape == shape):
+                twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
+            outputs.append(twin)
+        self._twins[op] = outputs
+
+    def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
+        families = (
+            _op_types.CALLS | _op_types.LOOPS | _op_types.BRANCHES | _op_types.V1_CONTROL_FLOW
+        )
+        if op.type in families or not all(effects.is_data(t.dtype) for t in op.inputs):
+            return None
+        try:
+            return list(
+                private.copy_op(op, [*map(self._twin, op.inputs)], self._scratch, "twin").outputs
+            )
+        except (ValueError, TypeError, tf.errors.OpError):
+            # An assumed size does not suit this op. Its own static shape is the best there is.
+            return None
+
+    def _twin(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.op not in self._twins:
+            self._twins[tensor.op] = [
+                tf.compat.v1.placeholder(output.dtype.base_dtype, self.of(output))
+                for output in tensor.op.outputs
+            ]
+        return self._twins[tensor.op][tensor.value_index]
+
+    def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
+        """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]
+        inputs.sort(key=math.prod, reverse=True)
+        for shape in inputs:
+            if partial.is_compatible_with(shape):
+                return shape
+        if partial.rank is None:
+            return (_ASSUMED_BATCH, _ASSUMED_LENGTH) if op.type == "Placeholder" else ()
+        like = next((s for s in [*inputs, *self.assumed.values()] if s), (_ASSUMED_BATCH,))
+        return tuple(
+            size if size is not None else like[axis] if axis < len(like) else _ASSUMED_LENGTH
+            for axis, size in enumerate(partial)
+        )
+
+
+def _may_hold_sizes(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> bool:
+    """Whether inference may need the op's values, and not only its shapes."""
+    return op.type != "ReadVariableOp" and any(
+        shape.num_elements() <= 16 and (tensor.dtype.is_integer or shape.rank == 0)
+        for tensor, shape in zip(op.outputs, shapes, strict=True)
+    )

@@ -1,0 +1,63 @@
+"""Families of TensorFlow op types. Ops are classified by type alone, never by name."""
+
+
+def _family(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+MATMULS = _family("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 SparseMatMul")
+CONVOLUTIONS = _family("Conv Conv2D Conv3D DepthwiseConv2dNative")
+# In a forward pass, these are transposed convolutions.
+INPUT_GRADIENTS = _family(
+    "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput"
+)
+FILTER_GRADIENTS = _family(
+    "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter"
+)
+PRODUCTS = MATMULS | CONVOLUTIONS | INPUT_GRADIENTS | FILTER_GRADIENTS | {"Einsum", "XlaEinsum"}
+
+# Their values exist before the step starts.
+SOURCES = _family(
+    "Const HostConst Placeholder PlaceholderV2 PlaceholderWithDefault ReadVariableOp VarHandleOp "
+    "Variable VariableV2"
+)
+
+# Their output shares its first input's buffer.
+VIEWS = _family(
+    "Bitcast EnsureShape ExpandDims Identity PreventGradient Reshape Squeeze StopGradient"
+)
+# Views when the output has as many elements as the input, as in the gradient of a broadcast
+# that turned out not to be one.
+MAYBE_VIEWS = _family("BroadcastTo Mean Sum Tile")
+
+SHAPES = _family("Rank Shape ShapeN Size")
+
+# Stateless by their definitions, and still unsafe to run twice.
+HIDDEN_EFFECTS = _family(
+    "CrossReplicaSum AllToAll CollectivePermute FractionalAvgPool FractionalMaxPool "
+    "PyFuncStateless XlaAllReduce XlaReduceScatter"
+)
+
+V1_CONTROL_FLOW = _family(
+    "Enter Exit LoopCond Merge NextIteration RefEnter RefExit RefMerge RefNextIteration "
+    "RefSwitch Switch"
+)
+CALLS = _family("PartitionedCall StatefulPartitionedCall")
+LOOPS = _family("StatelessWhile While")
+BRANCHES = _family("Case If StatelessCase StatelessIf")
+
+TRANSCENDENTAL = _family(
+    "Acos Acosh Asin Asinh Atan Atan2 Atanh Cos Cosh Digamma Elu Erf Erfc Exp Expm1 Lgamma Log "
+    "Log1p LogSoftmax Pow Selu Sigmoid Sin Sinh Softmax Softplus Tan Tanh"
+)
+FOURIER = _family("FFT FFT2D FFT3D IFFT IFFT2D IFFT3D IRFFT IRFFT2D IRFFT3D RFFT RFFT2D RFFT3D")
+
+# Their kernels write over an input that nothing else holds.
+IN_PLACE = TRANSCENDENTAL | _family(
+    "Abs Add AddN AddV2 BiasAdd CheckNumerics ClipByValue Div DivNoNan EluGrad FusedBatchNorm "
+    "FusedBatchNormV2 FusedBatchNormV3 IdentityN Inv LeakyRelu LeakyReluGrad LogicalAnd LogicalNot "
+    "LogicalOr Maximum Merge Minimum Mul MulNoNan Neg OnesLike RealDiv Reciprocal ReciprocalGrad "
+    "Relu Relu6 Relu6Grad ReluGrad Rsqrt RsqrtGrad Select SeluGrad SigmoidGrad Sign "
+    "SoftmaxCrossEntropyWithLogits SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square "
+    "SquaredDifference Sub Switch TanhGrad ZerosLike"
+)

@@ -1,0 +1,118 @@
+"""The options that every way in shares, parsed and checked once."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, TypeAlias
+
+from .policies import Policy
+
+STRATEGIES = ("auto", "collection", "memory", "speed")
+
+Checkpoints: TypeAlias = str | Sequence[Any]
+MemoryBudget: TypeAlias = float | str | None
+ShapeHints: TypeAlias = Mapping[Any, Iterable[int]] | Sequence[tuple[Any, Iterable[int]]] | None
+
+_LEAST_BYTES = 1024
+_AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(%|b|[kmgt]i?b?)?")
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    is_share: bool
+
+    def in_bytes(self, plain_peak: int) -> float:
+        return self.amount * plain_peak if self.is_share else self.amount
+
+
+@dataclass(frozen=True)
+class Options:
+    checkpoints: str | tuple[Any, ...] = "auto"
+    budget: Budget | None = None
+    policy: Policy | None = None
+    shape_hints: tuple[tuple[Any, tuple[int, ...]], ...] = ()
+
+
+def parse_options(
+    checkpoints: Checkpoints, memory_budget: MemoryBudget, policy: Policy | None, hints: ShapeHints
+) -> Options:
+    budget = None if memory_budget is None else parse_budget(memory_budget)
+    return Options(
+        _parse_checkpoints(checkpoints, budget), budget, check_policy(policy), _parse_hints(hints)
+    )
+
+
+def parse_budget(value: object) -> Budget:
+    budget = _amount(value)
+    if budget is None:
+        raise ValueError(
+            f"memory_budget={value!r} is not a budget. Pass a share of the plain step's peak, "
+            'from 0 to 1 or as "50%", or bytes, as a whole number from 1024 up or as "6GiB".'
+        )
+    return budget
+
+
+def parse_bytes(name: str, value: object) -> int:
+    budget = _amount(value)
+    if budget is None or budget.is_share:
+        raise ValueError(
+            f'{name}={value!r} is not a size. Pass bytes, as a number from 1024 up or as "16GiB".'
+        )
+    return int(budget.amount)
+
+
+def check_policy(policy: Policy | None) -> Policy | None:
+    if policy is not None and not callable(policy):
+        raise TypeError(
+            f"policy={policy!r} is not callable. Pass a function of a tf.Operation, or one from "
+            "memory_saving_gradients.policies."
+        )
+    return policy
+
+
+def _amount(value: object) -> Budget | None:
+    unit = None
+    if isinstance(value, str) and (match := _AMOUNT.fullmatch(value.strip().lower())):
+        number, unit = float(match[1]), match[2]
+    elif isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+    else:
+        return None
+    if unit == "%":
+        number /= 100
+    elif unit:
+        number = (number * (1024 if "i" in unit else 1000) ** "bkmgt".index(unit[0])) // 1
+    if 0 <= number <= 1 and unit in (None, "%"):
+        return Budget(number, is_share=True)
+    if number >= _LEAST_BYTES and number.is_integer() and unit != "%":
+        return Budget(number, is_share=False)
+    return None
+
+
+def _parse_checkpoints(checkpoints: object, budget: Budget | None) -> str | tuple[Any, ...]:
+    ways = f"Pass one of {', '.join(map(repr, STRATEGIES))}, or a list of tensors or their names."
+    if isinstance(checkpoints, str) and checkpoints in STRATEGIES:
+        return checkpoints
+    if not isinstance(checkpoints, list | tuple):
+        error = ValueError if isinstance(checkpoints, str) else TypeError
+        raise error(f"checkpoints={checkpoints!r} is not a strategy or a list. {ways}")
+    if not checkpoints and budget is None:
+        raise ValueError(f"The list of checkpoints is empty. {ways}")
+    return tuple(checkpoints)
+
+
+def _parse_hints(hints: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:
+    error = ValueError(
+        f"shape_hints={hints!r} must map input tensors, or their names, to full shapes, "
+        'such as {"images": (64, 32, 32, 3)}.'
+    )
+    try:
+        pairs = hints.items() if isinstance(hints, Mapping) else () if hints is None else hints
+        parsed = [(key, tuple(shape)) for key, shape in pairs]
+    except (TypeError, ValueError):
+        raise error from None
+    if not all(isinstance(n, Integral) and int(n) >= 0 for _, shape in parsed for n in shape):
+        raise error
+    return tuple((key, tuple(map(int, shape))) for key, shape in parsed)

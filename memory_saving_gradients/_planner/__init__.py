@@ -1,0 +1,1 @@
+"""Turns a `Problem` into a `Schedule`. Nothing in this package imports TensorFlow."""

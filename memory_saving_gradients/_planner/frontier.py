@@ -1,0 +1,137 @@
+"""The plans worth having: those that no other beats on both peak and price."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from .problem import Drops, Problem
+from .simulator import Trace, simulate
+
+# A checkpoint is moved at most this many ops in one move.
+_NEARBY = 12
+
+
+@dataclass(frozen=True)
+class Point:
+    peak: int
+    price: float
+    drops: Drops
+
+
+class Frontier:
+    """Simulates plans, remembers the best, and improves them by local search."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.points: list[Point] = []
+        """By rising peak, and so by falling price."""
+        self.ceiling = float("inf")
+        """Plans that peak this high or higher are not remembered."""
+        self._seen: set[bytes] = set()
+
+    def play(self, drops: Drops) -> Trace:
+        trace = simulate(self.problem, drops)
+        self._seen.add(drops.tobytes())
+        at = bisect_right(self.points, trace.peak, key=lambda point: point.peak)
+        beaten = at > 0 and self.points[at - 1].price <= trace.price
+        if not beaten and trace.peak < self.ceiling:
+            self.points = [
+                *(point for point in self.points[:at] if point.peak < trace.peak),
+                Point(trace.peak, trace.price, drops),
+                *(point for point in self.points[at:] if point.price < trace.price),
+            ]
+        return trace
+
+    def play_new(self, plans: Iterable[Drops]) -> Iterator[Trace]:
+        return (self.play(drops) for drops in plans if drops.tobytes() not in self._seen)
+
+    def descend(self, depth: int, effort: int) -> None:
+        """Lowers the lowest peak by changing what is alive at it, in at most `effort` tries."""
+        best = simulate(self.problem, self.points[0].drops)
+        while effort > 0:
+            for trace in islice(self.play_new(self._relief(best, depth)), effort):
+                effort -= 1
+                if _height(trace) < _height(best):
+                    best = trace
+                    break
+            else:
+                return
+
+    def widen(self, effort: int) -> None:
+        """Tries the neighbours of every plan on the frontier, in at most `effort` tries."""
+        done: set[bytes] = set()
+        while effort > 0:
+            point = next((p for p in self.points if p.drops.tobytes() not in done), None)
+            if point is None:
+                return
+            done.add(point.drops.tobytes())
+            neighbours = self._neighbours(simulate(self.problem, point.drops))
+            effort -= sum(1 for _ in islice(self.play_new(neighbours), effort))
+
+    def _relief(self, trace: Trace, depth: int) -> Iterator[Drops]:
+        """Moves that may lower the peak: drop what it holds, or shorten a replay that fed it."""
+        problem, drops = self.problem, _settled(trace)
+        device, step = np.unravel_index(trace.memory.argmax(), trace.memory.shape)
+        alive = trace.alive(int(device), int(step))
+        origins = dict.fromkeys(problem.columns.producer[trace.tensor[alive]].tolist())
+        held = [
+            op for op in origins if op < problem.forward and drops[op] < depth * problem.most[op]
+        ]
+        births = set(trace.birth[alive].tolist())
+        replayed = [
+            op
+            for replay in reversed(trace.replays)
+            if not births.isdisjoint(replay)
+            for op in trace.steps[replay.start : replay.stop].tolist()
+            if drops[op] > problem.least[op]
+        ]
+        replayed.sort(key=lambda op: sum(problem.sizes[t] for t in problem.droppable[op]))
+        yield from (_changed(drops, [op], []) for op in held)
+        yield from (_changed(drops, [], [op]) for op in replayed)
+        yield from _swaps(drops, held, np.flatnonzero(drops > problem.least).tolist())
+
+    def _neighbours(self, trace: Trace) -> Iterator[Drops]:
+        problem, drops = self.problem, _settled(trace)
+        kept = np.flatnonzero(drops < problem.most).tolist()
+        dropped = np.flatnonzero(drops > problem.least).tolist()
+        yield from (_changed(drops, [], [op]) for op in dropped if op in trace.copied)
+        yield from (_changed(drops, [op], []) for op in kept)
+        yield from _swaps(drops, kept, dropped)
+        yield from (_changed(drops, pair, []) for pair in _nearby(kept, kept))
+        yield from (_changed(drops, [], pair) for pair in _nearby(dropped, dropped))
+
+
+def _height(trace: Trace) -> tuple[int, int]:
+    """Of two plans with one peak, the one that reaches it less often is nearer a lower one."""
+    return trace.peak, int((trace.memory > 0.99 * trace.peak).sum())
+
+
+def _settled(trace: Trace) -> Drops:
+    """The same plan, with every op dropped whose outputs the backward pass never sees.
+
+    One more drop then recomputes from what is kept already, and does not keep something else.
+    """
+    unseen = trace.problem.most.copy()
+    unseen[trace.problem.columns.producer[trace.kept]] = 0
+    return np.maximum(trace.drops, unseen)
+
+
+def _changed(drops: Drops, more: Iterable[int], less: Iterable[int]) -> Drops:
+    changed = drops.copy()
+    changed[list(more)] += 1
+    changed[list(less)] -= 1
+    return changed
+
+
+def _nearby(firsts: list[int], seconds: list[int]) -> Iterator[tuple[int, int]]:
+    allowed = set(seconds)
+    for distance in range(1, _NEARBY + 1):
+        for first in firsts:
+            yield from ((first, op) for op in (first - distance, first + distance) if op in allowed)
+
+
+def _swaps(drops: Drops, kept: list[int], dropped: list[int]) -> Iterator[Drops]:
+    return (_changed(drops, [old], [new]) for old, new in _nearby(kept, dropped))

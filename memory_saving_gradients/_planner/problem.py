@@ -1,0 +1,138 @@
+"""What the planner knows of a training step: ops, tensor sizes and costs, as plain numbers."""
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+# The planner's one decision: for each forward op, how many times its outputs are thrown away.
+# 0 keeps the originals, 1 recomputes them once, and more is nested recomputation.
+Drops = NDArray[np.int8]
+
+
+class Recompute(enum.Enum):
+    NEVER = enum.auto()
+    MAY = enum.auto()
+    MUST = enum.auto()
+
+
+@dataclass(frozen=True)
+class Op:
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    cost: float = 0.0
+    """Seconds that one more run takes."""
+    recompute: Recompute = Recompute.NEVER
+    reluctance: float = 1.0
+    """Scales the cost in the planner's eyes, for a policy's preferences."""
+    scratch: int = 0
+    """Bytes that the kernel holds only while it runs."""
+    device: int = 0
+    in_place: bool = False
+    """Whether the first output may take over the buffer of an input that nothing else needs."""
+    early: bool = False
+    """Part of a gradient formula that reads no gradient, such as the `1 - y` of a sigmoid.
+
+    TensorFlow runs it during the forward pass. Dropping it moves it, at no cost.
+    """
+    follows: int = -1
+    """The last op that this one depends on through tensors too small to be in the problem."""
+    orderable: bool = True
+    """Whether it may wait for another op, or be waited for. Not so inside v1 control flow."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    ops: tuple[Op, ...]
+    """In an order that they can run in: the forward pass, then the backward pass."""
+    forward: int
+    """How many of the ops are in the forward pass."""
+    sizes: tuple[int, ...]
+    """The bytes of each tensor."""
+    pinned: frozenset[int] = frozenset()
+    """Tensors that are always read from the forward pass."""
+    results: frozenset[int] = frozenset()
+    """Tensors that live until the step ends."""
+    overhead: tuple[int, ...] = (0,)
+    """For each device, the bytes of the tensors too small to be in the problem."""
+
+    @cached_property
+    def producer(self) -> list[int]:
+        producer = [0] * len(self.sizes)
+        for index, op in enumerate(self.ops):
+            for tensor in op.outputs:
+                producer[tensor] = index
+        return producer
+
+    @cached_property
+    def forward_readers(self) -> list[list[int]]:
+        readers: list[list[int]] = [[] for _ in self.sizes]
+        for index, op in enumerate(self.ops[: self.forward]):
+            for tensor in op.inputs:
+                readers[tensor].append(index)
+        return readers
+
+    @cached_property
+    def saved(self) -> frozenset[int]:
+        """The forward tensors that the backward pass reads."""
+        read = {tensor for op in self.ops[self.forward :] for tensor in op.inputs}
+        return frozenset(tensor for tensor in read if self.producer[tensor] < self.forward)
+
+    @cached_property
+    def droppable(self) -> list[tuple[int, ...]]:
+        """For each forward op, the outputs that are given up when it is dropped."""
+        held = self.pinned | self.results
+        return [
+            tuple(t for t in op.outputs if t not in held and op.recompute is not Recompute.NEVER)
+            for op in self.ops[: self.forward]
+        ]
+
+    @cached_property
+    def most(self) -> Drops:
+        """Drops all that can be dropped, once."""
+        return np.array([bool(outputs) for outputs in self.droppable], np.int8)
+
+    @cached_property
+    def least(self) -> Drops:
+        """Drops only what must be dropped."""
+        forced = [op.recompute is Recompute.MUST for op in self.ops[: self.forward]]
+        return np.array(forced, np.int8) & self.most
+
+    @cached_property
+    def prices(self) -> NDArray[np.float64]:
+        """What the planner pays to recompute each op."""
+        return np.array([0.0 if op.early else op.cost * op.reluctance for op in self.ops])
+
+    @cached_property
+    def slack(self) -> int:
+        """What the allocator is expected to waste once recomputation churns its blocks.
+
+        It hands out a free block whole unless the rest would be as large again, or 128 MiB.
+        """
+        largest = max([0, *self.sizes, *(op.scratch for op in self.ops)])
+        return min(largest, 2**27) // 2
+
+    @cached_property
+    def columns(self) -> "Columns":
+        return Columns(self)
+
+
+class Columns:
+    """The problem as arrays, for the simulator's inner loop."""
+
+    def __init__(self, problem: Problem) -> None:
+        ops = problem.ops
+        self.sizes = np.array(problem.sizes, np.int64)
+        self.producer = np.array(problem.producer, np.int64)
+        self.results = np.array(sorted(problem.results), np.int64)
+        self.device = np.array([op.device for op in ops], np.int64)
+        self.scratch = np.array([op.scratch for op in ops], np.int64)
+        self.reusable = np.array(
+            [problem.sizes[op.outputs[0]] if op.in_place and op.outputs else -1 for op in ops]
+        )
+        self.inputs = [op.inputs for op in ops]
+        self.early = [index for index, op in enumerate(ops) if op.early]

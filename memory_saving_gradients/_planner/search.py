@@ -1,0 +1,96 @@
+"""The planner's entry points: one for each kind of objective."""
+
+import numpy as np
+
+from .blocks import Block, find_cuts, make_blocks
+from .chain import Chain
+from .frontier import Frontier
+from .mincut import MinCut
+from .problem import Drops, Problem
+from .simulator import Trace, simulate
+
+MOST_RECOMPUTATIONS = 3
+
+# Peaks this close count as equal, and the cheaper plan wins.
+_TOLERANCE = 1.02
+# Coarse blocks suit residual networks and transformers; fine ones suit U-Nets and plain stacks.
+_REACHES = (3.0, 0.25)
+
+
+def between_checkpoints(problem: Problem) -> Trace:
+    """Keeps the pinned tensors and recomputes the rest, but for the last segment."""
+    everything = MinCut(problem, frozenset()).leanest()
+    last = max((problem.producer[tensor] for tensor in problem.pinned), default=problem.forward)
+    shorter = everything.copy()
+    shorter[last + 1 :] = problem.least[last + 1 :]
+    traces = [simulate(problem, drops) for drops in (shorter, everything)]
+    return traces[traces[0].peak > traces[1].peak * _TOLERANCE]
+
+
+def lowest_peak(problem: Problem) -> Trace:
+    """The lowest peak with each op recomputed at most once."""
+    frontier = _Search(problem).frontier
+    return _cheapest(frontier, frontier.points[0].peak * _TOLERANCE)
+
+
+def within_budget(problem: Problem, budget: float) -> Trace:
+    """The cheapest plan that fits, or else the one with the lowest peak.
+
+    The candidates do not depend on the budget, so a tighter one never gives a higher peak.
+    """
+    unforced = simulate(problem, problem.least)
+    if unforced.peak <= budget:
+        return unforced
+    search = _Search(problem)
+    if search.frontier.points[0].peak > budget:
+        search.nest()
+    return _cheapest(search.frontier, budget)
+
+
+def _cheapest(frontier: Frontier, budget: float) -> Trace:
+    fitting = [point for point in frontier.points if point.peak <= budget] or frontier.points[:1]
+    return simulate(frontier.problem, fitting[-1].drops)
+
+
+class _Search:
+    """Seeds a frontier from the chain's dynamic programme, and polishes it."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.frontier = Frontier(problem)
+        self._problem = problem
+        # A try takes time in proportion to the ops. Small graphs get enough to be solved almost
+        # exactly, and planning large ones stays linear.
+        size = max(len(problem.ops), 1)
+        self._effort = max(8, 50_000 // size)
+        self._blockings: list[list[Block]] = []
+        top = int(self.frontier.play(problem.least).memory.sum(axis=0).max(initial=0))
+        if not problem.most.any():
+            return
+        for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
+            blocks = make_blocks(problem, list(cuts), self.frontier.play)
+            self._blockings.append(blocks)
+            floor = self._seed(blocks, top, depth=1, samples=16)
+            # Again with finer units, which matter where checkpoints are small beside the top.
+            self._seed(blocks, min(top, floor * 3 // 2), depth=1, samples=6)
+        self.frontier.descend(1, self._effort)
+        self.frontier.widen(4_000_000 // size**2)
+
+    def nest(self) -> None:
+        """Adds plans that go below the floor of one pass by recomputing ops more than once."""
+        floor = self.frontier.points[0]
+        self.frontier.ceiling = floor.peak
+        top = int(simulate(self._problem, floor.drops).memory.sum(axis=0).max(initial=0))
+        for blocks in self._blockings:
+            self._seed(blocks, top, MOST_RECOMPUTATIONS, samples=12)
+        self.frontier.descend(MOST_RECOMPUTATIONS, self._effort)
+
+    def _seed(self, blocks: list[Block], top: int, depth: int, samples: int) -> int:
+        """Plays the chain's plans from its floor to `top`, and returns the floor."""
+        chain = Chain(self._problem, blocks, top, depth)
+        floor = chain.floor
+        if floor is None:
+            return top
+        levels = np.geomspace(max(floor, 1), max(top, 1), samples)
+        plans: list[Drops] = [chain.plan(memory) for memory in levels]
+        list(self.frontier.play_new(plans))
+        return floor

@@ -1,0 +1,162 @@
+"""The liveness simulator: plays a step under given drops, one op at a time, and counts bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from .problem import Drops, Ints, Problem
+
+_GONE = -1
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One simulated step.
+
+    A buffer is one computed value of a tensor. The originals' buffers have their tensors'
+    numbers, and the copies come after them.
+    """
+
+    problem: Problem
+    drops: Drops
+    steps: Ints
+    """The op that each step runs. After the forward pass, a forward op is a copy."""
+    reads: Sequence[tuple[int, ...]]
+    """The buffers that each step reads."""
+    replays: Sequence[range]
+    """The runs of steps that recompute. Each ends at the backward op that needed it."""
+    tensor: Ints
+    size: Ints
+    birth: Ints
+    death: Ints
+    """For each buffer: its tensor, its bytes, and the first and last step that it is alive."""
+    memory: Ints
+    """Bytes in use, by device and step."""
+
+    @cached_property
+    def peak(self) -> int:
+        return int(self.memory.max(initial=0))
+
+    @cached_property
+    def copied(self) -> Ints:
+        """The ops that are run again, once for each run."""
+        backward = self.steps[self.problem.forward :]
+        return backward[backward < self.problem.forward]
+
+    @cached_property
+    def price(self) -> float:
+        return float(self.problem.prices[self.copied].sum())
+
+    @cached_property
+    def kept(self) -> Ints:
+        """The forward tensors whose originals live into the backward pass."""
+        turn = self.problem.forward
+        return np.flatnonzero((self.birth < turn) & (self.death >= turn))
+
+    def alive(self, device: int, step: int) -> Ints:
+        """The buffers on a device at a step, largest first."""
+        columns = self.problem.columns
+        here = columns.device[columns.producer[self.tensor]] == device
+        alive = np.flatnonzero(here & (self.birth <= step) & (self.death >= step) & (self.size > 0))
+        return alive[np.argsort(-self.size[alive], kind="stable")]
+
+
+def simulate(problem: Problem, drops: Drops) -> Trace:
+    """Recomputes each dropped tensor as late as possible: just before an op reads it."""
+    inputs, producer, droppable = problem.columns.inputs, problem.producer, problem.droppable
+    remaining = drops.tolist()
+    tensor = list(range(len(problem.sizes)))
+    birth = list(producer)
+    current = list(tensor)
+    steps = list(range(problem.forward))
+    reads = inputs[: problem.forward]
+    replays = []
+
+    for op in np.flatnonzero(drops).tolist():
+        for output in droppable[op]:
+            current[output] = _GONE
+    moved = _moved(problem, remaining)
+    for op in moved:
+        reads[op] = ()
+
+    for reader in range(problem.forward, len(inputs)):
+        missing = [t for t in inputs[reader] if current[t] == _GONE]
+        replay: set[int] = set()
+        while missing:
+            op = producer[missing.pop()]
+            if op not in replay:
+                replay.add(op)
+                missing += [t for t in inputs[op] if current[t] == _GONE]
+        if replay:
+            replays.append(range(len(steps), len(steps) + len(replay)))
+            for op in sorted(replay):
+                reads.append(tuple([current[t] for t in inputs[op]]))
+                for output in problem.ops[op].outputs:
+                    if current[output] == _GONE:
+                        current[output] = len(tensor)
+                    tensor.append(output)
+                    birth.append(len(steps))
+                steps.append(op)
+        reads.append(tuple([current[t] for t in inputs[reader]]))
+        for output in problem.ops[reader].outputs:
+            birth[output] = len(steps)
+        steps.append(reader)
+        for op in replay:
+            remaining[op] -= 1
+            if remaining[op]:
+                for output in droppable[op]:
+                    current[output] = _GONE
+
+    arrays = [np.array(values, np.int64) for values in (steps, tensor, birth)]
+    size = problem.columns.sizes[arrays[1]]
+    size[[output for op in moved for output in problem.ops[op].outputs]] = 0
+    death, memory = _count(problem, reads, size, *arrays)
+    return Trace(
+        problem, drops, arrays[0], reads, replays, arrays[1], size, arrays[2], death, memory
+    )
+
+
+def _moved(problem: Problem, drops: list[int]) -> set[int]:
+    """The early ops whose originals nothing reads any more, so that TensorFlow prunes them."""
+    moved: set[int] = set()
+    for op in reversed(problem.columns.early):
+        outputs = problem.ops[op].outputs
+        if (
+            drops[op]
+            and problem.droppable[op] == outputs
+            and all(moved.issuperset(problem.forward_readers[t]) for t in outputs)
+        ):
+            moved.add(op)
+    return moved
+
+
+def _count(
+    problem: Problem,
+    reads: Sequence[tuple[int, ...]],
+    size: Ints,
+    steps: Ints,
+    tensor: Ints,
+    birth: Ints,
+) -> tuple[Ints, Ints]:
+    """Each buffer's last step, and the bytes in use on each device at each step."""
+    columns, count = problem.columns, len(steps)
+    read = np.fromiter(chain.from_iterable(reads), np.int64)
+    reader = np.repeat(np.arange(count), np.fromiter(map(len, reads), np.int64, count))
+    death = birth.copy()
+    np.maximum.at(death, read, reader)
+    death[columns.results] = count
+
+    device = columns.device[columns.producer[tensor]]
+    change = np.zeros((len(problem.overhead), count + 2), np.int64)
+    np.add.at(change, (device, birth), size)
+    np.subtract.at(change, (device, death + 1), size)
+    memory = change.cumsum(axis=1)[:, :count] + np.array(problem.overhead)[:, None]
+
+    own = columns.scratch[steps]
+    reused = (death[read] == reader) & (size[read] == columns.reusable[steps[reader]])
+    own[reader[reused]] -= size[read[reused]]
+    memory[columns.device[steps], np.arange(count)] += own
+    return death, memory

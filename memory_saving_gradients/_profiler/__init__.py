@@ -1,0 +1,1 @@
+"""Measures the memory of real steps."""

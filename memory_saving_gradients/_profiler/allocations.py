@@ -1,0 +1,90 @@
+"""Records every allocation made during a call, with TensorFlow's profiler."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from .._graph import private
+
+
+@dataclass(frozen=True)
+class Event:
+    seconds: float
+    device: str
+    address: int
+    change: int
+    """Bytes allocated, or freed if negative."""
+    in_use: int
+    """The allocator's own count afterwards."""
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+    is_scratch: bool
+
+
+@dataclass
+class Recording:
+    events: list[Event] = field(default_factory=list)
+    used_xla: bool = False
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Recording]:
+    """The recording is filled in on leaving the block."""
+    result = Recording()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            tf.profiler.experimental.start(folder)
+        except tf.errors.AlreadyExistsError as error:
+            raise RuntimeError(
+                "TensorFlow's profiler is already running. Stop it first."
+            ) from error
+        try:
+            yield result
+        finally:
+            tf.profiler.experimental.stop()
+        for path in Path(folder).rglob("*.xplane.pb"):
+            for plane in private.parse_trace(path.read_bytes()).planes:
+                _read_plane(plane, result)
+    result.events.sort(key=lambda event: event.seconds)
+
+
+def _read_plane(plane: Any, result: Recording) -> None:
+    names = {number: metadata.name for number, metadata in plane.event_metadata.items()}
+    labels = {number: metadata.name for number, metadata in plane.stat_metadata.items()}
+    signs = {"MemoryAllocation": 1, "MemoryDeallocation": -1}
+    result.used_xla |= any(name.endswith(("XlaLaunch", "XlaRun")) for name in names.values())
+    for line in plane.lines:
+        for event in line.events:
+            if sign := signs.get(names[event.metadata_id]):
+                stats = {labels[stat.metadata_id]: _value(stat, labels) for stat in event.stats}
+                result.events.append(
+                    _event(line.timestamp_ns / 1e9 + event.offset_ps / 1e12, sign, stats)
+                )
+
+
+def _value(stat: Any, labels: dict[int, str]) -> Any:
+    kind = stat.WhichOneof("value")
+    return labels[stat.ref_value] if kind == "ref_value" else kind and getattr(stat, kind)
+
+
+def _event(seconds: float, sign: int, stats: dict[str, Any]) -> Event:
+    gpu = re.match(r"GPU_(\d+)", stats["allocator_name"])
+    dtype = stats.get("data_type")
+    return Event(
+        seconds,
+        f"/gpu:{gpu[1]}" if gpu else "/cpu:0",
+        stats["addr"],
+        sign * stats["allocation_bytes"],
+        stats["bytes_allocated"],
+        str(stats.get("tf_op") or "unknown"),
+        tuple(map(int, re.findall(r"\d+", str(stats.get("shape") or "")))),
+        tf.as_dtype(dtype).name if dtype else "",
+        stats.get("region_type") == "temp",
+    )

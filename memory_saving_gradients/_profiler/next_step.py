@@ -1,0 +1,50 @@
+"""Profiles a step of a script that knows nothing of the profiler."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from .._graph import private
+from .._report.plan import last_plan
+from .._report.profile import Profile
+from .allocations import recording
+from .profile import summarise
+
+_CALLS = 5
+
+
+class NextStep:
+    """Measures the first few graph calls after a plan is made, and keeps the fullest."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.profile: Profile | None = None
+        self._left = _CALLS
+        self._busy = threading.Lock()
+        function_class = type(tf.function(lambda: None))
+        for owner, name in ((function_class, "__call__"), (tf.compat.v1.Session.__base__, "run")):
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, self._measuring(getattr(owner, name)))
+
+    def _measuring(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @private.unconverted
+        @functools.wraps(call)
+        def measuring(*args: Any, **kwargs: Any) -> Any:
+            due = self._left and last_plan() and not tf.inside_function()
+            if not (due and self._busy.acquire(blocking=False)):
+                return call(*args, **kwargs)
+            try:
+                self._left -= 1
+                with recording() as recorded:
+                    result = call(*args, **kwargs)
+            finally:
+                self._busy.release()
+            measured = summarise(recorded)
+            if measured.peak_bytes > (self.profile.peak_bytes if self.profile else 0):
+                self.profile = measured
+            return result
+
+        return measuring

@@ -1,0 +1,1 @@
+"""Plans and profiles, as text and as pictures. Nothing in this package imports TensorFlow."""

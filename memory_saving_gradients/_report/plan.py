@@ -1,0 +1,104 @@
+"""What a rewrite did, in names and numbers."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from . import text
+from .tensors import TensorInfo, Timeline
+from .units import format_bytes
+from .views import Viewable
+
+
+class DevicePeaks(NamedTuple):
+    peak_bytes: int
+    plain_peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Details:
+    """What a plan prints and draws beyond its public fields."""
+
+    strategy: str
+    extra_compute: float
+    variable_bytes: int
+    checkpoints: tuple[TensorInfo, ...]
+    checkpoint_ops: frozenset[str]
+    """The ops that may have allocated a checkpoint's buffer, for others write over their input."""
+    assumed: tuple[tuple[str, tuple[int, ...]], ...]
+    stuck: tuple[tuple[str, int], ...]
+    """The bytes kept because they cannot be recomputed, by op type and reason."""
+    at_peak: tuple[TensorInfo, ...]
+    timelines: tuple[Timeline, Timeline]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Viewable):
+    """One rewrite. Its peaks are the planner's estimates of working memory."""
+
+    peak_bytes: int
+    """Of the fullest device."""
+    plain_peak_bytes: int
+    """The same, had nothing been rewritten."""
+    devices: Mapping[str, DevicePeaks] = field(hash=False)
+    """Both peaks, by device."""
+    checkpoints: tuple[str, ...]
+    """The names of the tensors that recomputation starts from."""
+    recomputed: tuple[str, ...]
+    """The names of the ops that run again."""
+    _details: Details
+
+    def __str__(self) -> str:
+        details = self._details
+        ratio = self.plain_peak_bytes / self.peak_bytes if self.peak_bytes else 1
+        devices = [f"{name}  {_change(*peaks)}" for name, peaks in self.devices.items()]
+        assumed = ", ".join(f"{name} {list(shape)}" for name, shape in details.assumed)
+        stuck = [f"{format_bytes(size):>10}  {reason}" for reason, size in details.stuck]
+        kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
+        lines = [
+            f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} ({ratio:.1f}x less), "
+            f"beside {format_bytes(details.variable_bytes)} of variables",
+            *text.section("By device", devices if devices[1:] else [], 4),
+            f"Extra compute: {details.extra_compute:.0%} of the step, {len(self.recomputed)} ops "
+            f"recomputed (checkpoints: {details.strategy})",
+            *text.paragraphs([f"Sizes assumed: {assumed}"] if assumed else [], 1),
+            *text.section(
+                f"{len(self.checkpoints)} checkpoints, {kept}",
+                text.by_layer(details.checkpoints, roles=False),
+                4,
+            ),
+            *text.section("Kept because it cannot be recomputed", stuck, 3),
+            *text.paragraphs([f"At the peak: {text.by_role(details.at_peak) or 'nothing'}"], 1),
+            *(f"  {row}" for row in text.by_layer(details.at_peak, roles=True)[:4]),
+            *text.paragraphs(details.notes, 4),
+        ]
+        return "\n".join(lines)
+
+    def _timelines(self) -> Sequence[Timeline]:
+        return self._details.timelines
+
+    def _rows(self) -> Sequence[TensorInfo]:
+        return self._details.at_peak
+
+
+def _change(peak: int, plain: int) -> str:
+    return f"{format_bytes(plain)} -> {format_bytes(peak)}"
+
+
+# The profiler looks among these for the plan of the step that it measured.
+_recent: deque[Plan] = deque(maxlen=8)
+
+
+def last_plan() -> Plan | None:
+    """The newest plan made in this process."""
+    return _recent[-1] if _recent else None
+
+
+def recent_plans() -> list[Plan]:
+    return list(_recent)
+
+
+def remember(plan: Plan) -> None:
+    _recent.append(plan)

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Installs the package into an environment of its own and runs the tests. Arguments go to pytest.
+#   VENV        where the environment lives (default .venv-test)
+#   TENSORFLOW  a release to test against, such as 2.16 (default: the newest)
+set -euo pipefail
+cd "$(dirname "$0")"
+venv=${VENV:-.venv-test${TENSORFLOW:-}}
+[ -x "$venv/bin/python" ] || python3 -m venv "$venv"
+"$venv/bin/python" -m pip install --quiet -e ".[test]" ${TENSORFLOW:+"tensorflow==$TENSORFLOW.*"}
+exec "$venv/bin/python" -m pytest -n 2 --dist loadfile "$@"

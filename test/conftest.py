@@ -1,0 +1,19 @@
+import logging
+
+import pytest
+
+from benchmarks import measure
+
+import tensorflow as tf  # isort: skip
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+measure.device()
+
+
+@pytest.fixture(autouse=True)
+def autograph_leaves_the_library_alone(caplog):
+    yield
+    complaints = [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    assert not [r for r in complaints if "AutoGraph could not transform" in r.getMessage()]

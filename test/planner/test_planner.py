@@ -1,0 +1,132 @@
+"""The planner on graphs of plain numbers, against brute force."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from support import script
+
+from memory_saving_gradients._planner import ordering, search
+from memory_saving_gradients._planner.problem import Op, Problem, Recompute
+from memory_saving_gradients._planner.simulator import simulate
+
+
+def training_problem(parents, sizes, costs, reads, fixed=()):
+    """Op i makes tensor i. Its gradient op reads `reads[i]` and the gradients of its readers."""
+    count = len(parents)
+    rules = [Recompute.NEVER if i in fixed else Recompute.MAY for i in range(count)]
+    ops = [Op(parents[i], (i,), costs[i], rules[i]) for i in range(count)]
+    incoming = [[] for _ in parents]
+    for i in reversed(range(count)):
+        ops.append(Op((*reads[i], *incoming[i]), (count + i,), costs[i]))
+        for parent in parents[i]:
+            incoming[parent].append(count + i)
+    return Problem(tuple(ops), count, (*sizes, *sizes))
+
+
+def chain_problem(count):
+    parents = [(i - 1,) if i else () for i in range(count)]
+    return training_problem(parents, [1] * count, [1.0] * count, [(i,) for i in range(count)])
+
+
+def random_problem(seed, count):
+    rng = random.Random(seed)
+    parents = [
+        tuple({i - 1, rng.randrange(i)} if rng.random() < 0.3 else {i - 1}) if i else ()
+        for i in range(count)
+    ]
+    reads = [rng.choice([(i,), parents[i], (i, *parents[i])]) for i in range(count)]
+    sizes = [rng.choice([1, 2, 2, 4, 8]) * 1000 for _ in range(count)]
+    costs = [rng.choice([1.0, 1.0, 3.0, 10.0]) for _ in range(count)]
+    return training_problem(
+        parents, sizes, costs, reads, {i for i in range(count) if rng.random() < 0.1}
+    )
+
+
+def test_the_simulator_replays_a_segment_just_before_it_is_read():
+    trace = simulate(chain_problem(4), np.array([1, 1, 0, 0], np.int8))
+    assert trace.steps.tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 6, 7]
+    assert trace.memory.tolist() == [[1, 2, 2, 2, 3, 3, 2, 3, 4, 3]]
+    assert trace.price == 2
+
+
+def test_the_simulator_counts_scratch_and_reuse():
+    ops = Op((), (0,), scratch=5), Op((0,), (1,), in_place=True), Op((1,), (2,))
+    trace = simulate(Problem(ops, 2, (10, 10, 10)), np.zeros(2, np.int8))
+    assert trace.memory.tolist() == [[15, 10, 20]]
+
+
+def test_steps_are_fenced_only_when_their_overlap_would_not_fit():
+    ops = Op((), (0,)), Op((0,), (1,), scratch=100), Op((0,), (2,), scratch=100)
+    trace = simulate(Problem(ops, 1, (1, 1, 1)), np.zeros(1, np.int8))
+    assert ordering.unordered(trace).peak > 200
+    assert ordering.schedule(trace, 1000).fences == ()
+    assert ordering.schedule(trace, 200).fences == ((1, 2),)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_plans_are_within_six_percent_of_the_optimum(seed):
+    problem = random_problem(seed, 11)
+    choices = itertools.product(*(range(most + 1) for most in problem.most))
+    every = [simulate(problem, np.array(drops, np.int8)) for drops in choices]
+    floor, plain = min(trace.peak for trace in every), every[0].peak
+    assert search.lowest_peak(problem).peak <= 1.06 * floor
+    for budget in np.linspace(floor, plain, 4):
+        chosen = search.within_budget(problem, budget)
+        assert chosen.peak <= budget
+        assert chosen.price <= 1.06 * min(trace.price for trace in every if trace.peak <= budget)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tighter_budget_never_gives_a_higher_peak(seed):
+    problem = random_problem(seed, 40)
+    budgets = np.linspace(0, simulate(problem, problem.least).peak, 8)
+    peaks = [ordering.schedule(search.within_budget(problem, b), b).peak for b in budgets]
+    assert peaks == sorted(peaks) and peaks[0] < peaks[-1]
+
+
+def test_one_pass_reaches_the_square_root_bound_and_nesting_goes_below():
+    problem = chain_problem(120)
+    one_pass, nested = search.lowest_peak(problem), search.within_budget(problem, 0)
+    assert one_pass.peak <= (2 * 120) ** 0.5 + 3
+    assert np.bincount(one_pass.copied).max() == 1
+    assert nested.peak <= 10
+    assert np.bincount(nested.copied).max() <= search.MOST_RECOMPUTATIONS
+
+
+def test_fifty_thousand_ops_take_no_more_simulations_than_five_thousand(monkeypatch):
+    from memory_saving_gradients._planner import frontier
+
+    calls = []
+    monkeypatch.setattr(frontier, "simulate", lambda *args: calls.append(1) or simulate(*args))
+    counts = []
+    for size in (5_000, 50_000):
+        calls.clear()
+        assert search.lowest_peak(chain_problem(size)).peak < 2.2 * size**0.5
+        counts.append(len(calls))
+    assert counts[1] <= 1.2 * counts[0]
+
+
+def test_the_planner_and_the_reports_load_no_tensorflow():
+    assert "False" in script("""
+        import sys
+        import memory_saving_gradients._planner.search
+        from memory_saving_gradients import Plan, Profile, last_plan, policies
+        print("tensorflow" in sys.modules)
+    """)
+
+
+def test_the_plan_is_the_same_under_any_hash_seed():
+    code = """
+        import tensorflow as tf, memory_saving_gradients as msg
+        from benchmarks.models import by_name
+        work = by_name("gpt-2x2")
+        def step(x, y):
+            return msg.gradients(work.loss(x, y), work.model.trainable_variables, memory_budget=0.6)
+        graph = tf.function(step, autograph=False).get_concrete_function(work.inputs, work.labels).graph
+        for op in graph.get_operations():
+            print(op.name, [t.name for t in op.inputs], sorted(c.name for c in op.control_inputs))
+    """
+    first, second = (script(code, PYTHONHASHSEED=seed) for seed in "12")
+    assert "recompute/" in first and first == second

@@ -1,0 +1,146 @@
+"""Small models, and the two checks that every rewrite gets: same gradients, less memory."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+from benchmarks.measure import MIB, gradient_error, same_state, working_memory
+
+ROOT = Path(__file__).parent.parent
+ROWS, WIDTH, DEPTH = 4096, 32, 36
+ACTIVATION = ROWS * WIDTH * 4
+
+__all__ = ["MIB", "working_memory"]
+
+
+def data(rows=ROWS, dtype=np.float32):
+    return np.random.default_rng(0).normal(size=(rows, WIDTH)).astype(dtype)
+
+
+def matrices(count=DEPTH):
+    rng = np.random.default_rng(1)
+    return [
+        np.linalg.qr(rng.normal(size=(WIDTH, WIDTH)))[0].astype("f4") * 1.2 for _ in range(count)
+    ]
+
+
+def weights(count=DEPTH):
+    return [tf.Variable(matrix) for matrix in matrices(count)]
+
+
+def chain(x, ws, after=lambda index, x: x):
+    """Dense layers. `after` may change each layer's output."""
+    for index, w in enumerate(ws):
+        with tf.name_scope(f"layer{index}"):
+            x = after(index, tf.tanh(tf.matmul(x, w)))
+    return x
+
+
+def every(period, change):
+    return lambda index, x: change(x) if index % period == period - 1 else x
+
+
+def loss_of(x):
+    return tf.reduce_mean(tf.square(x))
+
+
+def assert_same(ours, stock, tolerance=1e-5):
+    ours, stock = tf.nest.flatten(ours), tf.nest.flatten(stock)
+    assert [type(g) for g in ours] == [type(g) for g in stock]
+    assert gradient_error(ours, stock) <= tolerance
+
+
+def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5):
+    """Runs two steps from the same state. Returns both peaks."""
+    restore = same_state(state)
+    expected = stock()
+    restore()
+    assert_same(ours(), expected, tolerance)
+    del expected
+    plain_peak, peak = working_memory(stock, runs=1), working_memory(ours, runs=2)
+    assert plain_peak >= saves * peak, f"{plain_peak / MIB:.1f} MiB -> {peak / MIB:.1f} MiB"
+    return plain_peak, peak
+
+
+def check(step, *args, saves=2.0, state=(), function=None, **options):
+    """Compares `step(gradients, *args)` under stock `gradients` and under ours, in a tf.function."""
+    args = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in args or [data()]]
+
+    def traced(gradients):
+        tf.random.set_seed(0)
+        run = tf.function(lambda *xs: step(gradients, *xs), autograph=False, **(function or {}))
+        run.get_concrete_function(*args)
+        return lambda: run(*args)
+
+    stock = traced(tf.gradients)
+    ours = traced(lambda *a, **k: msg.gradients(*a, **{**options, **k}))
+    return compare(stock, ours, saves, state)
+
+
+def check_chain(after=lambda index, x: x, **kwargs):
+    ws = weights()
+    return check(lambda gradients, x: gradients(loss_of(chain(x, ws, after)), ws), **kwargs)
+
+
+def check_workload(work, **kwargs):
+    def step(gradients, inputs, labels):
+        return gradients(work.loss(inputs, labels), work.model.trainable_variables)
+
+    return check(step, work.inputs, work.labels, state=work.model.variables, **kwargs)
+
+
+def plan_of(step, spec=None):
+    """Traces `step(x)` without running it."""
+    tf.function(step, autograph=False).get_concrete_function(spec or tf.TensorSpec((ROWS, WIDTH)))
+    return msg.last_plan()
+
+
+def chain_plan(after=lambda index, x: x, spec=None, **options):
+    ws = weights()
+    return plan_of(lambda x: msg.gradients(loss_of(chain(x, ws, after)), ws, **options), spec)
+
+
+def session_step(build):
+    """Builds `fetches = build(x)` in a v1 graph. Returns a function that runs them."""
+    with tf.Graph().as_default():
+        tf.compat.v1.set_random_seed(0)
+        x = tf.compat.v1.placeholder(tf.float32, (ROWS, WIDTH), name="x")
+        fetches = build(x)
+        session = tf.compat.v1.Session()
+        session.run(tf.compat.v1.global_variables_initializer())
+    feed = {x: data()}
+    return lambda **kwargs: session.run(fetches, feed, **kwargs)
+
+
+def v1_weights(use_resource=True, count=DEPTH):
+    return [tf.compat.v1.Variable(m, use_resource=use_resource) for m in matrices(count)]
+
+
+@contextlib.contextmanager
+def without_grappler():
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+def python(*args, cwd=ROOT, check=True, **variables):
+    """Runs Python in a new process. A variable set to None is removed from its environment."""
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
+    env = {name: value for name, value in env.items() if value is not None}
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
+    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def script(code, **kwargs):
+    return python("-c", textwrap.dedent(code), **kwargs).stdout
