@@ -26,7 +26,7 @@ def device() -> str:
     # One large region, never touched. Otherwise each large buffer gets a region of its own,
     # rounded up to a power of two.
     cap = int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 8192))
-    tf.raw_ops.Empty(shape=[min(cap - 1, 8192), MIB], dtype=tf.uint8, init=False)
+    tf.raw_ops.Empty(shape=[min(cap - 4, 8192), MIB], dtype=tf.uint8, init=False)
     return "CPU:0"
 
 
@@ -61,12 +61,16 @@ def time_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
 def gradient_error(ours: Any, stock: Any) -> float:
     """The largest difference, as a share of the largest entry of any stock gradient."""
     left, right = (
-        [np.asarray(tf.convert_to_tensor(g)) for g in tf.nest.flatten(side) if g is not None]
-        for side in (ours, stock)
+        [_dense(g) for g in tf.nest.flatten(side) if g is not None] for side in (ours, stock)
     )
     largest = max(float(np.abs(g).max(initial=0)) for g in right)
     differences = [np.abs(a - b).max(initial=0) for a, b in zip(left, right, strict=True)]
     return float(np.max(differences)) / (largest or 1)
+
+
+def _dense(gradient: Any) -> Any:
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    return np.asarray(tf.convert_to_tensor(gradient) if is_sparse else gradient)
 
 
 def same_state(variables: Sequence[Any]) -> Callable[[], None]:

@@ -25,7 +25,7 @@ class Workload:
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    logits = tf.cast(logits, tf.float32)
+    labels, logits = tf.cast(labels, tf.int32), tf.cast(logits, tf.float32)
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
 
@@ -97,6 +97,23 @@ def unet(size: int = 128, width: int = 16, levels: int = 4, nested: bool = False
                 joined = layers.Concatenate()([*rows[upper], below])
                 rows[upper].append(_convolutions(joined, width << upper))
     return keras.Model(inputs, layers.Conv2D(4, 1)(rows[0][-1]))
+
+
+def densenet(depth: int = 10) -> keras.Model:
+    x = inputs = keras.Input((32, 32, 3))
+    for _ in range(depth):
+        active = layers.ReLU()(layers.BatchNormalization()(x))
+        x = layers.Concatenate()([x, layers.Conv2D(8, 3, padding="same")(active)])
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
+
+
+def vgg() -> keras.Model:
+    x = inputs = keras.Input((32, 32, 3))
+    for width in (32, 64):
+        for _ in range(8):
+            x = layers.Conv2D(width, 3, padding="same", activation="relu")(x)
+        x = layers.MaxPooling2D()(x)
+    return keras.Model(inputs, layers.Dense(10)(layers.Flatten()(x)))
 
 
 def unrolled_lstm(steps: int = 64, width: int = 128) -> keras.Model:

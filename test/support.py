@@ -17,8 +17,6 @@ ROOT = Path(__file__).parent.parent
 ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
 
-__all__ = ["MIB", "working_memory"]
-
 
 def data(rows=ROWS, dtype=np.float32):
     return np.random.default_rng(0).normal(size=(rows, WIDTH)).astype(dtype)

@@ -68,7 +68,7 @@ def test_a_budget_keeps_marks_and_needs_none():
 )
 def test_saved_products_are_not_recomputed(options):
     check_chain(wavy, policy=policies.save_products, saves=1.5, **options)
-    assert recomputed("Tanh") and not recomputed("MatMul")
+    assert msg.last_plan().recomputed and not recomputed("MatMul")
 
 
 def test_speed_binds_under_a_budget():

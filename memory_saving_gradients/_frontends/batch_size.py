@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._graph import private
 from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_bytes, parse_options
 from .._report.plan import Plan, last_plan, remember
 from .._report.units import format_bytes
@@ -18,6 +19,7 @@ _USABLE = 0.88
 _LARGEST = 2**24
 
 
+@private.unconverted
 def largest_batch(
     loss_fn: Callable[..., Any],
     batch: Any,

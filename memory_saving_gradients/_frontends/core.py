@@ -16,7 +16,7 @@ from .._graph.checkpoints import Selection, select
 from .._graph.describe import describe
 from .._graph.extract import Extraction, extract
 from .._graph.rewrite import rewrite
-from .._graph.shapes import Shapes, resolve_hints
+from .._graph.shapes import infer_shapes, resolve_hints
 from .._graph.step import find_step
 from .._options import Budget, Options
 from .._planner import ordering, search
@@ -78,7 +78,7 @@ def differentiate(
         _thread.depth -= 1
 
     step = find_step(symbolic, _tensors(seeds, graph), _tensors(gradients, graph), first_new)
-    shapes = Shapes([*step.forward, *step.backward], hints)
+    shapes = infer_shapes(step, hints, may_grow=options.budget is None or options.budget.is_share)
     extraction = extract(step, shapes, selection, options, settings.MIN_CHECKPOINT_NODE_SIZE)
     problem = extraction.problem
     plain = ordering.unordered(simulate(problem, 0 * problem.most))

@@ -87,8 +87,9 @@ def _attributes(item: Any, names: Names, found: Fingerprint) -> list[tuple[Any, 
     if is_keras(item, "Layer"):
         layers = private.sublayers(item)
         found.values.append([layer.trainable for layer in layers])
-        # A layer made by `checkpoint` is a new object each time, over the same state.
-        item = getattr(inspect.unwrap(getattr(item, "_as_region", item)), "__self__", item)
+    # What `checkpoint` makes of a layer is a new object each time, over the same state.
+    while hasattr(type(item), "_twin_of"):
+        item = item._twin_of()
     found.owners.append(item)
     if inspect.isclass(item):
         return []

@@ -11,7 +11,7 @@ from ..policies import Policy
 from .core import differentiate
 
 
-@tf.autograph.experimental.do_not_convert
+@private.unconverted
 def gradients(
     ys: Any,
     xs: Any,
@@ -75,8 +75,7 @@ def _with_strategy(strategy: str) -> Callable[..., list[Any]]:
 
     function.__name__ = function.__qualname__ = f"gradients_{strategy}"
     function.__doc__ = f'`gradients` with checkpoints="{strategy}".'
-    shielded: Callable[..., list[Any]] = tf.autograph.experimental.do_not_convert(function)
-    return shielded
+    return private.unconverted(function)
 
 
 gradients_memory = _with_strategy("memory")

@@ -22,7 +22,7 @@ from .fed_sizes import FedSizes
 Model = TypeVar("Model")
 
 
-@tf.autograph.experimental.do_not_convert
+@private.unconverted
 def enable(
     model: Model,
     checkpoints: Checkpoints = "auto",
@@ -45,7 +45,7 @@ def enable(
     return model
 
 
-@tf.autograph.experimental.do_not_convert
+@private.unconverted
 def disable(model: Model) -> Model:
     """Undoes `enable`, and returns the model."""
     _check(model)
@@ -169,8 +169,7 @@ class _Enabled:
     def _recording(self, layer: Any) -> Callable[..., Any]:
         call = layer.call
 
-        @private.unconverted
-        @functools.wraps(call)
+        @private.standing_in_for(call)
         def recording(*args: Any, **kwargs: Any) -> Any:
             result = private.converted(call)(*args, **kwargs)
             getattr(self._thread, "outputs", []).append((layer, result))

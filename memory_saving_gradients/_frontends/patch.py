@@ -2,8 +2,7 @@
 
 import contextlib
 
-import tensorflow as tf
-
+from .._graph import private
 from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_options
 from ..policies import Policy
 from . import switch
@@ -32,7 +31,7 @@ class Patch:
         self.undo()
 
 
-@tf.autograph.experimental.do_not_convert
+@private.unconverted
 def patch(
     checkpoints: Checkpoints = "auto",
     *,

@@ -36,12 +36,12 @@ def checkpoint(fn: Callable[..., Any] | None = None, *, policy: Policy | None = 
     twin: Any = object.__new__(_twin_class(fn.__class__, method))
     object.__setattr__(twin, "__dict__", vars(fn))
     object.__setattr__(twin, "_as_region", _region(getattr(fn, method), policy))
+    object.__setattr__(twin, "_twin_of", lambda: fn)
     return twin
 
 
 def _region(fn: Callable[..., Any], policy: Policy | None) -> Callable[..., Any]:
-    @private.unconverted
-    @functools.wraps(fn, updated=())
+    @private.standing_in_for(fn)
     def region(*args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
             return call_as_region(lambda: private.converted(fn)(*args, **kwargs), policy)
@@ -60,14 +60,13 @@ def _twin_class(kind: type, method: str) -> type:
     this library to open.
     """
 
-    @private.unconverted
-    @functools.wraps(getattr(kind, method))
+    @private.standing_in_for(getattr(kind, method))
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._as_region(*args, **kwargs)
 
     members = {
         method: call,
-        "__slots__": ("_as_region",),
+        "__slots__": ("_as_region", "_twin_of"),
         "__class__": property(lambda _: kind),
         "__module__": kind.__module__,
     }

@@ -1,7 +1,6 @@
 """Routes TensorFlow's own `gradients` and `GradientTape` through the rewrite, while asked to."""
 
 import contextlib
-import functools
 import inspect
 import sys
 import threading
@@ -75,8 +74,7 @@ def _current() -> Source | None:
 
 
 def _hook_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @private.unconverted
-    @functools.wraps(stock)
+    @private.standing_in_for(stock)
     def gradients(*args: Any, **kwargs: Any) -> Any:
         source = _current()
         if source is None or tf.executing_eagerly():
@@ -88,8 +86,7 @@ def _hook_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
     return gradients
 
 
-@private.unconverted
-@functools.wraps(stock_tape_gradient)
+@private.standing_in_for(stock_tape_gradient)
 def _tape_gradient(tape: tf.GradientTape, *args: Any, **kwargs: Any) -> Any:
     source = _current()
     if source is None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._keras_classes import is_keras
 from .._options import Options
+from . import private
 from .functions import COLLECTION
 from .step import ancestry
 
@@ -20,7 +21,7 @@ _WHAT_TO_PASS = (
 )
 
 
-@tf.autograph.experimental.do_not_convert
+@private.unconverted
 def mark(tensor: T) -> T:
     """Adds `tensor` to the "checkpoints" collection and returns it. Does nothing eagerly."""
     for part in tf.nest.flatten(tensor, expand_composites=True):

@@ -79,7 +79,8 @@ class _Extractor:
         # For an op outside the problem, the last op inside it that it depends on.
         latest: dict[tf.Operation, int] = {}
         for op in (*step.forward, *step.backward):
-            inputs = self._numbered(op.inputs)
+            # A v1 loop's back edge comes from an op later in the order, and is left out.
+            inputs = self._numbered([tensor for tensor in op.inputs if tensor.op in latest])
             outputs = self._numbered(op.outputs)
             follows = max((latest.get(parent, -1) for parent in parents(op)), default=-1)
             # A forward Shape runs as soon as its input exists, and holds nothing.

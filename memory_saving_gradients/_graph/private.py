@@ -1,13 +1,15 @@
 """Every use of TensorFlow's private interface, so that one test can tell when a piece moves."""
 
 import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gradients_impl,
@@ -39,7 +41,7 @@ def creation_index(op: tf.Operation) -> int:
 
 def next_creation_index(graph: tf.Graph) -> int:
     """No op made so far has this index or a higher one."""
-    return int(graph.version) + 1
+    return creation_index(graph._create_op_internal("NoOp", [], [], name="marker"))
 
 
 def copy_op(
@@ -93,9 +95,26 @@ def uses_onednn() -> bool:
 
 
 def unconverted(function: Function) -> Function:
-    """Shields `function` from AutoGraph, and unlike `do_not_convert` not what it passes on."""
+    """Shields `function` from AutoGraph.
+
+    `do_not_convert` would shield the user's functions that it calls too. It would also be peeled
+    off if the function were passed to a `tf.function`, as anything with `__wrapped__` is.
+    """
     function.autograph_info__ = None  # type: ignore[attr-defined]
     return function
+
+
+def standing_in_for(original: Callable[..., Any]) -> Callable[[Function], Function]:
+    """`functools.wraps` and `unconverted` in one, with nothing to peel off."""
+
+    def decorate(function: Function) -> Function:
+        functools.update_wrapper(function, original, updated=())
+        with contextlib.suppress(ValueError):  # Some built-ins have no signature.
+            vars(function)["__signature__"] = inspect.signature(original)
+        del vars(function)["__wrapped__"]
+        return unconverted(function)
+
+    return decorate
 
 
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -148,14 +167,23 @@ def intercepting_captures(
     graph: tf.Graph, swap: Callable[[tf.Tensor], tf.Tensor]
 ) -> Iterator[None]:
     """Lets `swap` replace each tensor of another graph that an op of `graph` is about to read."""
-    outer, capture = vars(graph).get("capture"), graph.capture
+    capture = graph.capture
     graph.capture = lambda tensor, *args, **kwargs: capture(swap(tensor), *args, **kwargs)
     try:
         yield
     finally:
-        del graph.capture
-        if outer:
-            graph.capture = outer
+        graph.capture = capture
+
+
+def redirect_gradient(copy: tf.Operation, swap: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    """Makes a custom gradient read `swap(tensor)` for each tensor that it has closed over."""
+    gradient = ops.get_gradient_function(copy)
+
+    def redirected(*args: Any) -> Any:
+        with intercepting_captures(tf.compat.v1.get_default_graph(), swap):
+            return gradient(*args)
+
+    copy._gradient_function = redirected
 
 
 @contextlib.contextmanager

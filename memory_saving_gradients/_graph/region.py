@@ -1,6 +1,7 @@
 """Gives a stretch of a graph a gradient that recomputes it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -165,7 +166,15 @@ class _Replay:
                         if is_differentiable(t) and t.op.type != "Const"
                     ]
                     copy = self._gate.copy(op, inputs, large[:1], op.name)
+                if op.type == "IdentityN" and op.graph is not graph:
+                    private.redirect_gradient(copy, partial(self._reachable, graph, op.graph))
                 for original, output in zip(op.outputs, copy.outputs, strict=True):
                     output.set_shape(original.shape)
                     self._copies[key(original)] = output
         return self._copies[key(tensor)]
+
+    def _reachable(self, backward: tf.Graph, forward: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+        """A second derivative can read the backward graph, and not the forward one behind it."""
+        if tf.is_symbolic_tensor(tensor) and tensor.graph is forward:
+            return backward.capture(self._copies.get(key(tensor), tensor))
+        return tensor

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from .. import _op_types
 from . import effects, private
+from .step import Step
 
 Shape = tuple[int, ...]
 
 _ASSUMED_BATCH = 32
 _ASSUMED_LENGTH = 128
+_AMPLE_BYTES = 2**30
 
 
 def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[str, Shape]:
@@ -40,11 +42,29 @@ def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[s
     return resolved
 
 
+def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
+    """With `may_grow`, an unknown batch is taken to be large enough that activations dominate.
+
+    That is why the user is here, and at a small batch the planner could find nothing to save.
+    """
+    ops = [*step.forward, *step.backward]
+    shapes = Shapes(ops, hints, _ASSUMED_BATCH)
+    if not may_grow or hints or not shapes.assumed:
+        return shapes
+    tensors = [t for op in step.forward for t in op.outputs]
+    growing = sum(shapes.bytes(t) for t in tensors if not t.shape.is_fully_defined())
+    weights = sum(shapes.bytes(t) for t in tensors if t.op.type in _op_types.SOURCES)
+    doublings = math.log2(max(_AMPLE_BYTES, 64 * weights) / max(growing, 1))
+    batch = _ASSUMED_BATCH << min(max(int(doublings), 0), 8)
+    return shapes if batch == _ASSUMED_BATCH else Shapes(ops, hints, batch)
+
+
 class Shapes:
     """Replays the ops with open shapes in a scratch graph, where TensorFlow infers the rest."""
 
-    def __init__(self, ops: Sequence[tf.Operation], hints: dict[str, Shape]) -> None:
-        """`ops` come after their inputs."""
+    def __init__(self, ops: Sequence[tf.Operation], hints: dict[str, Shape], batch: int) -> None:
+        """`ops` come after their inputs. `batch` is assumed for an open first axis."""
+        self._batch = batch
         self.assumed: dict[str, Shape] = {}
         """The sizes that the graph does not fix and that the others follow from."""
         self._hints = hints
@@ -63,7 +83,9 @@ class Shapes:
                 if is_open and not (known and not _may_hold_sizes(op, shapes)):
                     self._infer(op)
                 else:
-                    self._shapes[op] = [tuple(s) if s.is_fully_defined() else () for s in shapes]
+                    self._shapes[op] = [
+                        tuple(s.as_list()) if s.is_fully_defined() else () for s in shapes
+                    ]
 
     def of(self, tensor: tf.Tensor) -> Shape:
         # A v1 loop's back edge is read before it is seen.
@@ -87,7 +109,7 @@ class Shapes:
             partial = twin.shape.merge_with(tensor.shape) if agrees else tensor.shape
             shape = self._hints.get(tensor.name)
             if shape is None and partial.is_fully_defined():
-                shape = tuple(partial)
+                shape = tuple(partial.as_list())
             elif effects.is_data(tensor.dtype):
                 shape = self._guess(op, partial) if shape is None else shape
                 if op.type in ("Placeholder", "IteratorGetNext") or tensor.name in self._hints:
@@ -128,11 +150,11 @@ class Shapes:
             if partial.is_compatible_with(shape):
                 return shape
         if partial.rank is None:
-            return (_ASSUMED_BATCH, _ASSUMED_LENGTH) if op.type == "Placeholder" else ()
-        like = next((s for s in [*inputs, *self.assumed.values()] if s), (_ASSUMED_BATCH,))
+            return (self._batch, _ASSUMED_LENGTH) if op.type == "Placeholder" else ()
+        like = next((s for s in [*inputs, *self.assumed.values()] if s), (self._batch,))
         return tuple(
             size if size is not None else like[axis] if axis < len(like) else _ASSUMED_LENGTH
-            for axis, size in enumerate(partial)
+            for axis, size in enumerate(partial.as_list())
         )
 
 

@@ -80,7 +80,7 @@ class Chain:
         drops[block.ops] += option.drops & ~side
 
     def _round(self, size: float) -> int:
-        return min(round(size / self._unit), self._units)
+        return min(max(round(size / self._unit), int(size > 0)), self._units)
 
     def _moves_from(self, start: int) -> list[_Move]:
         moves = [

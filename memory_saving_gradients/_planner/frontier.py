@@ -48,9 +48,12 @@ class Frontier:
     def play_new(self, plans: Iterable[Drops]) -> Iterator[Trace]:
         return (self.play(drops) for drops in plans if drops.tobytes() not in self._seen)
 
-    def descend(self, depth: int, effort: int) -> None:
-        """Lowers the lowest peak by changing what is alive at it, in at most `effort` tries."""
-        best = simulate(self.problem, self.points[0].drops)
+    def descend(self, depth: int, effort: int, start: Drops | None = None) -> None:
+        """Lowers a peak by changing what is alive at it, in at most `effort` tries.
+
+        It starts from the lowest plan unless given another.
+        """
+        best = self.play(self.points[0].drops if start is None else start)
         while effort > 0:
             for trace in islice(self.play_new(self._relief(best, depth)), effort):
                 effort -= 1
@@ -63,10 +66,17 @@ class Frontier:
     def widen(self, effort: int) -> None:
         """Tries the neighbours of every plan on the frontier, in at most `effort` tries."""
         done: set[bytes] = set()
+        generator = np.random.default_rng(0)
         while effort > 0:
             point = next((p for p in self.points if p.drops.tobytes() not in done), None)
             if point is None:
-                return
+                # A local optimum. Jump further off, by a fixed seed.
+                free = np.flatnonzero(self.problem.most > self.problem.least)
+                drops = self.points[generator.integers(len(self.points))].drops.copy()
+                drops[generator.choice(free, min(len(free), 4))] ^= 1
+                self.descend(1, _NEARBY, drops)
+                effort -= _NEARBY
+                continue
             done.add(point.drops.tobytes())
             neighbours = self._neighbours(simulate(self.problem, point.drops))
             effort -= sum(1 for _ in islice(self.play_new(neighbours), effort))

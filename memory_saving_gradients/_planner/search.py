@@ -6,7 +6,7 @@ from .blocks import Block, find_cuts, make_blocks
 from .chain import Chain
 from .frontier import Frontier
 from .mincut import MinCut
-from .problem import Drops, Problem
+from .problem import Problem
 from .simulator import Trace, simulate
 
 MOST_RECOMPUTATIONS = 3
@@ -69,28 +69,27 @@ class _Search:
         for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
             blocks = make_blocks(problem, list(cuts), self.frontier.play)
             self._blockings.append(blocks)
-            floor = self._seed(blocks, top, depth=1, samples=16)
+            self._seed(blocks, top, depth=1, samples=16)
             # Again with finer units, which matter where checkpoints are small beside the top.
-            self._seed(blocks, min(top, floor * 3 // 2), depth=1, samples=6)
+            self._seed(blocks, min(top, self._floor() * 5 // 4), depth=1, samples=6)
         self.frontier.descend(1, self._effort)
-        self.frontier.widen(4_000_000 // size**2)
+        self.frontier.widen(min(4_000_000 // size**2, 1500))
 
     def nest(self) -> None:
         """Adds plans that go below the floor of one pass by recomputing ops more than once."""
-        floor = self.frontier.points[0]
-        self.frontier.ceiling = floor.peak
-        top = int(simulate(self._problem, floor.drops).memory.sum(axis=0).max(initial=0))
+        self.frontier.ceiling, top = self.frontier.points[0].peak, self._floor()
         for blocks in self._blockings:
             self._seed(blocks, top, MOST_RECOMPUTATIONS, samples=12)
         self.frontier.descend(MOST_RECOMPUTATIONS, self._effort)
 
-    def _seed(self, blocks: list[Block], top: int, depth: int, samples: int) -> int:
-        """Plays the chain's plans from its floor to `top`, and returns the floor."""
+    def _floor(self) -> int:
+        """The lowest plan's peak over all devices together, which is what the chain counts."""
+        lowest = simulate(self._problem, self.frontier.points[0].drops)
+        return int(lowest.memory.sum(axis=0).max(initial=0))
+
+    def _seed(self, blocks: list[Block], top: int, depth: int, samples: int) -> None:
+        """Plays the chain's plans from its floor to `top`."""
         chain = Chain(self._problem, blocks, top, depth)
-        floor = chain.floor
-        if floor is None:
-            return top
-        levels = np.geomspace(max(floor, 1), max(top, 1), samples)
-        plans: list[Drops] = [chain.plan(memory) for memory in levels]
-        list(self.frontier.play_new(plans))
-        return floor
+        if (floor := chain.floor) is not None:
+            levels = np.geomspace(max(floor, 1), max(top, 1), samples)
+            list(self.frontier.play_new(chain.plan(memory) for memory in levels))

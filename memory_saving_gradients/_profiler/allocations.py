@@ -59,7 +59,9 @@ def _read_plane(plane: Any, result: Recording) -> None:
     names = {number: metadata.name for number, metadata in plane.event_metadata.items()}
     labels = {number: metadata.name for number, metadata in plane.stat_metadata.items()}
     signs = {"MemoryAllocation": 1, "MemoryDeallocation": -1}
-    result.used_xla |= any(name.endswith(("XlaLaunch", "XlaRun")) for name in names.values())
+    result.used_xla |= any(
+        re.search(r"XlaLaunch$|XlaRun$|[CG]puExecutable::", name) for name in names.values()
+    )
     for line in plane.lines:
         for event in line.events:
             if sign := signs.get(names[event.metadata_id]):

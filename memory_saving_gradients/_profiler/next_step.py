@@ -1,7 +1,6 @@
 """Profiles a step of a script that knows nothing of the profiler."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -30,8 +29,7 @@ class NextStep:
             setattr(owner, name, self._measuring(getattr(owner, name)))
 
     def _measuring(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        @private.unconverted
-        @functools.wraps(call)
+        @private.standing_in_for(call)
         def measuring(*args: Any, **kwargs: Any) -> Any:
             due = self._left and last_plan() and not tf.inside_function()
             if not (due and self._busy.acquire(blocking=False)):

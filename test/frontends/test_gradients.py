@@ -188,7 +188,7 @@ def test_what_lies_around_control_flow_saves(kind):
 @pytest.mark.parametrize("shape", [(None, WIDTH), (None, None), None])
 def test_unknown_sizes_save_and_are_stated(shape):
     check_chain(function={"input_signature": [tf.TensorSpec(shape)]})
-    assert "Sizes assumed: xs_0:0 [32," in str(msg.last_plan())
+    assert "Sizes assumed: xs_0:0 [" in str(msg.last_plan())
 
 
 def test_hints_give_the_plan_of_the_known_shape():

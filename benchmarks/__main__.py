@@ -1,0 +1,62 @@
+"""Runs the benchmarks, prints their tables, and draws their pictures."""
+
+import argparse
+import importlib
+import json
+from pathlib import Path
+
+from . import plots
+
+SUITES = {
+    "strategies": "suites.strategies",
+    "depth": "suites.depth",
+    "deep-gpt": "suites.deep_gpt",
+    "other-models": "suites.other_models",
+    "fit": "ways_in.fit",
+    "tape": "ways_in.tape",
+    "regions": "ways_in.regions",
+    "pytorch": "pytorch.frontier",
+}
+
+
+def table(rows: plots.Rows) -> str:
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    cells = [["" if row[name] is None else str(row[name]) for name in columns] for row in rows]
+    return "\n".join(
+        f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(SUITES)} (default: the first two)"
+    )
+    parser.add_argument("--rounds", type=int, default=9, help="timed steps of each candidate")
+    parser.add_argument("--output", type=Path, default=Path("benchmark_results"))
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    for suite in options.suites or list(SUITES)[:2]:
+        module, function = SUITES[suite].split(".")
+        rows = list(
+            getattr(importlib.import_module(f"benchmarks.{module}"), function)(options.rounds)
+        )
+        (options.output / f"{suite}.json").write_text(json.dumps(rows, indent=1))
+        print(f"\n{suite}\n\n{table(rows)}", flush=True)
+
+    results = {path.stem: json.loads(path.read_text()) for path in options.output.glob("*.json")}
+    if "depth" in results:
+        plots.depth(results["depth"], options.output / "depth.png")
+    if "strategies" in results:
+        plots.frontier(
+            results["strategies"], results.get("pytorch", []), options.output / "frontier.png"
+        )
+
+
+if __name__ == "__main__":
+    main()

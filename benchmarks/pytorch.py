@@ -1,0 +1,139 @@
+"""The reference models in PyTorch, on the CPU, under its checkpoint and its budget."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from statistics import median
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        stride = width // inputs
+        self.active = nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU())
+        self.body = nn.Sequential(
+            nn.Conv2d(inputs, width, 3, stride, 1, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, 1, 1, bias=False),
+        )
+        self.project = nn.Conv2d(inputs, width, 1, stride, bias=False) if stride > 1 else None
+
+    def forward(self, x: Any) -> Any:
+        active = self.active(x)
+        return self.body(active) + (self.project(active) if self.project else x)
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 3 * 128))
+        self.output = nn.Sequential(nn.Linear(128, 128), nn.Dropout(0.1))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(128), nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128), nn.Dropout(0.1)
+        )
+
+    def forward(self, x: Any) -> Any:
+        heads = self.project(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(*heads, dropout_p=0.1, is_causal=True)
+        x = x + self.output(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Tokens(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.randn(256, 128))
+
+    def forward(self, tokens: Any) -> Any:
+        return self.table(tokens) + self.positions
+
+
+def _resnet() -> tuple[Any, Any, Any]:
+    widths = [16] * 10 + [32] * 9 + [64] * 9
+    pool = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, 1, 1, bias=False),
+        nn.Sequential(*map(Residual, widths, widths[1:])),
+        nn.Sequential(nn.BatchNorm2d(64), nn.ReLU(), *pool, nn.Linear(64, 10)),
+    )
+    return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
+
+
+def _gpt() -> tuple[Any, Any, Any]:
+    blocks = nn.Sequential(*(Transformer() for _ in range(12)))
+    model = nn.Sequential(Tokens(), blocks, nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 256)))
+    return model, torch.randint(256, (8, 256)), torch.randint(256, (8, 256))
+
+
+def _peak(step: Callable[[], Any]) -> int:
+    step()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return int(max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))))
+
+
+def _steps(model: Any, inputs: Any, labels: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+    def step_of(forward: Callable[[Any], Any]) -> Callable[[], Any]:
+        def step() -> Any:
+            loss = functional.cross_entropy(forward(inputs).flatten(0, -2), labels.flatten())
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+        return step
+
+    def segmented(x: Any, length: int) -> Any:
+        x = model[0](x)
+        for start in range(0, len(model[1]), length):
+            x = checkpoint(model[1][start : start + length], x, use_reentrant=False)
+        return model[2](x)
+
+    yield "plain", step_of(model)
+    placements = {n: step_of(lambda x, n=n: segmented(x, n)) for n in (1, 2, 3)}  # type: ignore[misc]
+    best = min(placements, key=lambda n: _peak(placements[n]))
+    yield f"checkpoint, every {best}", placements[best]
+    for budget in (0.5, 0.25, 0.1):
+        # The budget belongs to the partitioner. This backend runs it without generating kernels.
+        torch._dynamo.reset()
+        torch._functorch.config.activation_memory_budget = budget
+        yield (
+            f"budget {budget}",
+            step_of(torch.compile(model, backend="aot_eager_decomp_partition")),
+        )
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def frontier(rounds: int) -> Iterator[dict[str, Any]]:
+    """Each candidate takes turns with the plain step, since a new budget discards the last."""
+    for name, build in (("resnet-56x64", _resnet), ("gpt-12x8", _gpt)):
+        steps = _steps(*build())
+        _, plain = next(steps)
+        base = _peak(plain)
+        yield {
+            "model": name,
+            "gradients": "plain",
+            "MiB": round(base / 2**20, 1),
+            "less by": 1.0,
+            "time": 1.0,
+        }
+        for label, step in steps:
+            peak = _peak(step)
+            ratio = median(_seconds(step) / _seconds(plain) for _ in range(rounds))
+            yield {
+                "model": name,
+                "gradients": label,
+                "MiB": round(peak / 2**20, 1),
+                "less by": round(base / peak, 2),
+                "time": round(ratio, 2),
+            }

@@ -1,0 +1,16 @@
+"""Saves memory in `model.fit`, with one line."""
+
+import images
+import keras
+from resnet import resnet
+
+import memory_saving_gradients as msg
+
+(pixels, labels), _ = images.load("digits")
+model = resnet(depth=14)
+model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+
+msg.enable(model)
+
+model.fit(pixels[:500] / 255, labels[:500], batch_size=128)
+print(msg.last_plan())

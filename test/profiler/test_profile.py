@@ -1,0 +1,155 @@
+"""`profile` and `largest_batch`, against the allocator."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import (
+    ACTIVATION,
+    ROWS,
+    WIDTH,
+    chain,
+    data,
+    loss_of,
+    python,
+    script,
+    session_step,
+    v1_weights,
+    weights,
+)
+
+import memory_saving_gradients as msg
+from benchmarks.measure import device
+
+
+def step_of(tape_class):
+    ws, x = weights(), tf.constant(data())
+
+    def step(x):
+        with tape_class() as tape:
+            loss = loss_of(chain(x, ws))
+        return tape.gradient(loss, ws)
+
+    return step, x
+
+
+def in_session():
+    def build(x):
+        ws = v1_weights()
+        return msg.gradients(loss_of(chain(x, ws)), ws)
+
+    return session_step(build)
+
+
+def traced(tape_class, **options):
+    step, x = step_of(tape_class)
+    function = tf.function(step, **options)
+    return lambda: function(x)
+
+
+@pytest.mark.parametrize("way", ["eager", "plain", "rewritten", "session", "xla"])
+def test_the_peak_is_the_allocators_and_the_tensors_add_up_to_it(way):
+    step, x = step_of(tf.GradientTape)
+    run = {
+        "eager": lambda: lambda: step(x),
+        "plain": lambda: traced(tf.GradientTape),
+        "rewritten": lambda: traced(msg.GradientTape),
+        "session": in_session,
+        "xla": lambda: traced(msg.GradientTape, jit_compile=True),
+    }[way]()
+    run()
+    counted = []
+
+    def counting():
+        tf.config.experimental.reset_memory_stats(device())
+        before = tf.config.experimental.get_memory_info(device())["current"]
+        run()
+        counted.append(tf.config.experimental.get_memory_info(device())["peak"] - before)
+
+    profile = msg.profile(counting)
+    assert profile.peak_bytes == pytest.approx(counted[-1], rel=0.02)
+    assert (
+        profile.peak_bytes == max(profile.devices.values()) == max(b for _, b in profile.timeline)
+    )
+    assert sum(tensor.bytes for tensor in profile.tensors) == pytest.approx(
+        profile.peak_bytes, rel=0.02
+    )
+    assert ("XLA" in str(profile)) == (way == "xla")
+
+
+def test_tensors_are_named_and_given_their_roles():
+    def roles(profile):
+        large = [t for t in profile.tensors if t.shape == (ROWS, WIDTH)]
+        assert all(t.dtype == "float32" and t.bytes >= ACTIVATION for t in large)
+        assert any(t.layer.startswith(("layer", "recompute/layer")) for t in large)
+        return {tensor.role for tensor in large}
+
+    assert "copy" not in roles(msg.profile(traced(tf.GradientTape)))
+    halved = traced(lambda: msg.GradientTape(memory_budget=0.5))
+    assert "checkpoint" in roles(msg.profile(halved))
+    assert "copy" in roles(
+        msg.profile(traced(lambda: msg.GradientTape(checkpoints=["layer30/Tanh"])))
+    )
+
+
+def test_the_function_runs_twice_with_its_arguments():
+    calls = []
+    assert (
+        msg.profile(lambda *args, **kwargs: calls.append((args, kwargs)), 1, fn=2).peak_bytes == 0
+    )
+    assert calls == [((1,), {"fn": 2})] * 2
+
+
+def test_an_error_in_the_function_leaves_the_profiler_usable():
+    results = iter([1])
+    with pytest.raises(StopIteration):
+        msg.profile(lambda: next(results))
+    assert msg.profile(lambda: tf.random.normal([1000])).peak_bytes >= 4000
+
+
+def test_without_a_counting_allocator_the_setting_is_named():
+    code = "import memory_saving_gradients as msg; msg.profile(print)"
+    done = python("-c", code, check=False, TF_CPU_ALLOCATOR_USE_BFC=None, CUDA_VISIBLE_DEVICES="")
+    assert "TF_CPU_ALLOCATOR_USE_BFC=true" in done.stderr
+
+
+def test_the_largest_batch_trains_under_a_cap_and_a_third_more_does_not():
+    if device() != "CPU:0":
+        pytest.skip("The cap is the CPU allocator's.")
+    output = script(
+        """
+        from support import *
+        from benchmarks.measure import device
+        device()
+        ws = weights()
+        loss = lambda x: loss_of(chain(x, ws))
+        for options in ({"memory_budget": 1}, {}):
+            size = msg.largest_batch(loss, (data(8),), device_memory="64MiB", **options)
+            step = tf.function(lambda x: msg.gradients(loss(x), ws, **options))
+            for rows in (size, size * 4 // 3):
+                try:
+                    step(tf.constant(data(rows)))
+                    print(size)
+                except tf.errors.ResourceExhaustedError:
+                    print("exhausted")
+        """,
+        TF_CPU_BFC_MEM_LIMIT_IN_MB="64",
+    )
+    plain, plain_over, ours, ours_over = output.split()
+    assert plain_over == ours_over == "exhausted" and int(ours) > 2.5 * int(plain)
+
+
+def test_largest_batch_takes_nested_batches_and_counts_the_weights():
+    layer = keras.layers.Dense(1024)
+    batch = {"x": np.ones((2, 1024), "f4")}, 2.0
+
+    def loss(inputs, scale):
+        return loss_of(layer(inputs["x"])) * scale
+
+    assert 100 < msg.largest_batch(loss, batch, device_memory="20MiB") < 1200
+    with pytest.raises(ValueError, match="Not even a batch of 1"):
+        msg.largest_batch(loss, batch, device_memory="6MiB")
+    with pytest.raises(ValueError, match="not a size"):
+        msg.largest_batch(loss, batch, device_memory=16)
+    with pytest.raises(ValueError, match="scalar"):
+        msg.largest_batch(lambda x: x * 2, [data(2)], device_memory="1GB")

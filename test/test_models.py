@@ -1,0 +1,119 @@
+"""Whole models, by the allocator's count, on a GPU if there is one."""
+
+import functools
+
+import pytest
+import tensorflow as tf
+from support import check, check_workload, compare, script
+
+import memory_saving_gradients as msg
+from benchmarks import candidates, models
+from benchmarks.measure import device
+
+
+@functools.cache
+def resnet():
+    work = models.by_name("resnet-32x64")
+    return work, candidates.plain(work)
+
+
+@pytest.mark.parametrize(
+    ("options", "saves"),
+    [
+        ({"checkpoints": "memory"}, 2.7),
+        ({"checkpoints": "speed"}, 1.9),
+        ({"memory_budget": 0.5}, 1.9),
+    ],
+    ids=["memory", "speed", "budget"],
+)
+def test_a_resnet_saves(options, saves):
+    work, plain = resnet()
+    peaks = compare(plain.step, candidates.ours("", work, **options).step, saves, tolerance=1e-4)
+    plan = msg.last_plan()
+    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.2)
+
+
+def test_a_resnet_saves_with_marks():
+    work, plain = resnet()
+    compare(plain.step, candidates.marked(work, 2).step, saves=2.2, tolerance=1e-4)
+
+
+def test_a_resnets_memory_grows_as_the_square_root_of_its_depth():
+    """Small images' convolutions need tens of MiB of scratch space, so 1x1 products stand in."""
+
+    def peaks(blocks):
+        kernels = [
+            tf.Variable(tf.random.stateless_normal((16, 16), (i, 0)) / 8) for i in range(blocks)
+        ]
+
+        def step(gradients, x):
+            for kernel in kernels:
+                x = x + tf.nn.relu(x) @ kernel @ kernel / blocks
+            return gradients(tf.reduce_mean(x * x), kernels)
+
+        return check(step, tf.random.stateless_normal((8, 32, 32, 16), (0, 1)), saves=1.5)
+
+    (plain_small, small), (_, middle), (plain_large, large) = map(peaks, (9, 36, 144))
+    assert plain_large > 10 * plain_small
+    assert middle < 2.2 * small and large < 2.2 * middle
+
+
+def test_a_cifar_resnet_four_times_as_deep_needs_under_twice_the_memory():
+    peaks = [
+        check_workload(models.by_name(f"resnet-{depth}x32"), saves=1.1) for depth in (14, 26, 50)
+    ]
+    (plain_small, small), _, (plain_large, large) = peaks
+    assert plain_large - plain_small > 4 * (large - small) and large < 2 * small
+
+
+def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():
+    cap = (
+        ""
+        if device() == "CPU:0"
+        else (
+            "tf.config.set_logical_device_configuration(tf.config.list_physical_devices('GPU')[0], "
+            "[tf.config.LogicalDeviceConfiguration(memory_limit=170)])"
+        )
+    )
+    output = script(
+        f"""
+        from benchmarks import measure, models
+        import keras, tensorflow as tf, memory_saving_gradients as msg
+        {cap}
+        measure.device()
+        work, optimizer = models.by_name("resnet-32x64"), keras.optimizers.SGD(0.05)
+        variables = work.model.trainable_variables
+        for gradients in (msg.gradients, tf.gradients):
+            @tf.function(autograph=False)
+            def step(x, y):
+                loss = work.loss(x, y)
+                return loss, gradients(loss, variables)
+            try:
+                losses = []
+                for _ in range(4):
+                    loss, slopes = step(work.inputs, work.labels)
+                    optimizer.apply(slopes, variables)
+                    losses.append(loss)
+                print("trained" if losses[-1] < losses[0] else "stuck")
+            except tf.errors.ResourceExhaustedError:
+                print("exhausted")
+        """,
+        TF_CPU_BFC_MEM_LIMIT_IN_MB="170",
+    )
+    assert output.split() == ["trained", "exhausted"]
+
+
+OTHERS = {
+    "masked transformer": (lambda: models.by_name("gpt-4x4"), 3.0),
+    "U-Net": (lambda: models.workload(models.unet(levels=3), 8), 1.9),
+    "nested U-Net": (lambda: models.workload(models.unet(levels=3, nested=True), 8), 1.9),
+    "unrolled LSTM": (lambda: models.workload(models.unrolled_lstm(32, 64), 1024), 2.5),
+    "DenseNet": (lambda: models.workload(models.densenet(), 32), 2.0),
+    "VGG": (lambda: models.workload(models.vgg(), 64), 1.3),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_architectures_save_without_hints(name):
+    build, saves = OTHERS[name]
+    check_workload(build(), saves=saves)

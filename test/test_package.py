@@ -1,0 +1,93 @@
+"""Installing, importing, and TensorFlow's private interface."""
+
+import ast
+import re
+import shutil
+import subprocess
+
+import pytest
+import tensorflow as tf
+from support import ROOT, python, script
+
+import memory_saving_gradients as msg
+from memory_saving_gradients._graph import private
+
+PACKAGE = ROOT / "memory_saving_gradients"
+
+
+def test_importing_changes_nothing_in_tensorflow():
+    assert "True" in script("""
+        import tensorflow as tf
+        def bindings():
+            return tf.gradients, tf.compat.v1.gradients, tf.GradientTape, tf.GradientTape.gradient
+        before = bindings()
+        from memory_saving_gradients import *
+        print(before == bindings())
+    """)
+
+
+def test_private_tensorflow_modules_are_imported_in_one_file():
+    pattern = re.compile(r"^\s*(from|import) tensorflow\.", re.MULTILINE)
+    assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == [
+        "private.py"
+    ]
+
+
+def test_every_private_attribute_of_tensorflow_is_still_there():
+    import keras
+
+    graph = tf.Graph()
+    with graph.as_default():
+        op = tf.ones([]).op
+    owners = {
+        "op": op,
+        "copy": op,
+        "graph": graph,
+        "dtype": tf.float32,
+        "function": tf.function(len),
+        "layer": keras.layers.Dense(1),
+        **vars(private),
+    }
+    used = [
+        (node.value.id, node.attr)
+        for node in ast.walk(ast.parse((PACKAGE / "_graph/private.py").read_text()))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.value, ast.Name)
+        and node.value.id in owners
+        and node.attr not in ("capture", "autograph_info__")
+    ]
+    assert len(used) > 25
+    moved = [
+        f"{name}.{attribute}" for name, attribute in used if not hasattr(owners[name], attribute)
+    ]
+    assert not moved, f"TensorFlow {tf.__version__} has moved {moved}"
+
+
+def test_the_public_names_all_load():
+    assert all(getattr(msg, name) for name in msg.__all__)
+    assert not hasattr(msg, "gradient")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(PACKAGE, copy / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "setup.py", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+            subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
+        target = f"git+file://{copy}"
+    else:
+        python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, copy)
+        (target,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", "--no-deps", "--target", site, target, PYTHONPATH=None)
+    assert (site / PACKAGE.name / "py.typed").exists()
+    code = """
+        import tensorflow as tf, memory_saving_gradients as msg
+        print(msg.__file__, tf.function(lambda x: msg.gradients(x * x, x))(tf.constant(3.0))[0].numpy())
+        msg.last_plan().save_html("plan.html")
+    """
+    path, slope = script(code, cwd=tmp_path, PYTHONPATH=str(site)).split()
+    assert path.startswith(str(site)) and slope == "6.0"
