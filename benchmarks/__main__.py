@@ -15,6 +15,9 @@ SUITES = {
     "fit": "ways_in.fit",
     "tape": "ways_in.tape",
     "regions": "ways_in.regions",
+    "loops": "structures.loops",
+    "nested": "structures.nested",
+    "replicas": "structures.replicas",
     "pytorch": "pytorch.frontier",
 }
 

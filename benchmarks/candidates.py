@@ -51,6 +51,10 @@ def traced(
     return Candidate(name, lambda: step(work.inputs, work.labels), seconds[0], peak, estimate)
 
 
+def measured(name: str, step: Callable[[], Any]) -> Candidate:
+    return Candidate(name, step, 0.0, measure.working_memory(step), None)
+
+
 def plain(work: Workload) -> Candidate:
     return traced("plain", work, work.loss, tf.gradients)
 
@@ -72,7 +76,7 @@ def by_hand(work: Workload, blocks: int, remat: bool = False) -> Candidate:
 def best_by_hand(work: Workload) -> tuple[Candidate, int]:
     """`tf.recompute_grad` at the segment length, near the square root, with the lowest peak."""
     root = math.sqrt(sum(isinstance(layer, keras.Model) for layer in work.model.layers))
-    lengths = sorted({max(1, round(root * share)) for share in (0.25, 0.4, 0.6)})
+    lengths = sorted({max(1, round(root * share)) for share in (0.25, 0.45)})
     return min(((by_hand(work, length), length) for length in lengths), key=lambda c: c[0].peak)
 
 

@@ -13,11 +13,7 @@ import tensorflow as tf
 import memory_saving_gradients as msg
 
 from . import candidates, models
-from .candidates import Candidate, Row
-
-
-def _measured(name: str, step: Callable[[], Any]) -> Candidate:
-    return Candidate(name, step, 0.0, measure.working_memory(step), None)
+from .candidates import Row
 
 
 def fit(_: int) -> Iterator[Row]:
@@ -60,7 +56,7 @@ def tape(_: int) -> Iterator[Row]:
         model = build()
         model(tokens[:1])
         field = [
-            _measured(label, _seeded_step(model, tape_class, tokens))
+            candidates.measured(label, _seeded_step(model, tape_class, tokens))
             for label, tape_class in (
                 ("plain", tf.GradientTape),
                 ("GradientTape", msg.GradientTape),
@@ -100,7 +96,7 @@ def regions(rounds: int) -> Iterator[Row]:
     for mode, compile_step in (("eager", lambda step: step), ("tf.function", tf.function)):
         steps = {"plain": taped(lambda fn: fn), "checkpoint": taped(msg.checkpoint)}
         field = [
-            _measured(name, partial(compile_step(step), work.inputs, work.labels))
+            candidates.measured(name, partial(compile_step(step), work.inputs, work.labels))
             for name, step in steps.items()
         ]
         yield from candidates.compare(f"gpt-8x8, {mode}", field, work.model.variables, rounds)

@@ -89,7 +89,7 @@ def main() -> None:
     if min(options.batch_size, options.steps) < 1:
         parser.error("--batch-size and --steps must be at least 1")
     if not tf.config.list_physical_devices("GPU"):
-        # Reserves address space in one piece. Otherwise large tensors are rounded up to powers of 2.
+        # Reserves address space in one piece, or large tensors are rounded up to powers of two.
         tf.raw_ops.Empty(shape=[2048, 2**20], dtype=tf.uint8, init=False)
 
     keras.utils.set_random_seed(0)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._frontends.gradients import gradients_speed as gradients_speed
     from ._frontends.keras import disable as disable
     from ._frontends.keras import enable as enable
+    from ._frontends.loops import scan as scan
     from ._frontends.patch import patch as patch
     from ._frontends.regions import checkpoint as checkpoint
     from ._frontends.tape import GradientTape as GradientTape
@@ -44,6 +45,7 @@ _HOMES = {
     "enable": "_frontends.keras",
     "disable": "_frontends.keras",
     "checkpoint": "_frontends.regions",
+    "scan": "_frontends.loops",
     "mark": "_graph.checkpoints",
     "CheckpointPolicy": "policies",
     "Plan": "_report.plan",

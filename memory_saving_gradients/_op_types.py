@@ -30,6 +30,9 @@ VIEWS = _family(
 # that turned out not to be one.
 MAYBE_VIEWS = _family("BroadcastTo Mean Sum Tile")
 
+# Grappler regroups these to bring constants together: (a * b) * c may become a * (b * c).
+REGROUPED = (_family("Div Mul RealDiv"), _family("Add AddV2 Sub"))
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.

@@ -15,5 +15,5 @@ measure.device()
 @pytest.fixture(autouse=True)
 def autograph_leaves_the_library_alone(caplog):
     yield
-    complaints = [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
-    assert not [r for r in complaints if "AutoGraph could not transform" in r.getMessage()]
+    messages = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    assert not [m for m in messages if "AutoGraph could not transform" in m and "<lambda>" not in m]

@@ -55,3 +55,10 @@ def test_the_resnet_example_learns_digits_in_less_memory():
 def test_the_short_examples_save(name):
     output = python(f"examples/{name}.py").stdout
     assert float(re.search(r"([\d.]+)x less", output)[1]) > 1.5
+
+
+def test_the_recurrent_example_learns_in_less_memory():
+    output = python("examples/long_sequences.py", "--length", 200, "--steps", 21).stdout
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    plain, ours = map(float, re.findall(r"([\d.]+) MiB", output))
+    assert losses[-1] < losses[0] / 2 and plain > 4 * ours

@@ -42,6 +42,7 @@ def test_every_private_attribute_of_tensorflow_is_still_there():
     owners = {
         "op": op,
         "copy": op,
+        "call": op,
         "graph": graph,
         "dtype": tf.float32,
         "function": tf.function(len),

@@ -23,6 +23,11 @@ def test_a_share_bounds_the_measured_peak(share):
     check_chain(wavy, memory_budget=share, saves=1 / (1.05 * share))
 
 
+@pytest.mark.parametrize("share", [0.75, 0.5])
+def test_a_share_holds_where_grappler_regroups_a_gradient_formula(share):
+    check_chain(lambda index, x: tf.nn.gelu(x) * 2, memory_budget=share, saves=1 / (1.05 * share))
+
+
 def test_bytes_bound_the_measured_peak():
     _, peak = check_chain(wavy, memory_budget="16MiB")
     assert 12 * 2**20 < peak <= 16 * 2**20

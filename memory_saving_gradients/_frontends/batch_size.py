@@ -85,8 +85,8 @@ def largest_batch(
     size = _search(needs, total, start=max(leaves[batched[0]].shape[0] or 1, 1))
     if not size:
         raise ValueError(
-            f"Not even a batch of 1 fits in device_memory={format_bytes(total)} under these options. "
-            "Try memory_budget=0, shorter inputs or a smaller model."
+            f"Not even a batch of 1 fits in device_memory={format_bytes(total)} under these "
+            "options. Try memory_budget=0, shorter inputs or a smaller model."
         )
     if plan := plans[size]:
         remember(plan)

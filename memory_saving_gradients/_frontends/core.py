@@ -4,6 +4,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -12,12 +13,13 @@ import memory_saving_gradients as settings
 
 from .. import policies
 from .._graph import private
+from .._graph.calls import opened_calls, tensors_in
 from .._graph.checkpoints import Selection, select
 from .._graph.describe import describe
 from .._graph.extract import Extraction, extract
 from .._graph.rewrite import rewrite
-from .._graph.shapes import infer_shapes, resolve_hints
-from .._graph.step import find_step
+from .._graph.shapes import Shape, infer_shapes, resolve_hints
+from .._graph.step import Step, find_step
 from .._options import Budget, Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
@@ -77,7 +79,20 @@ def differentiate(
     finally:
         _thread.depth -= 1
 
-    step = find_step(symbolic, _tensors(seeds, graph), _tensors(gradients, graph), first_new)
+    with opened_calls(symbolic, gradients, first_new) as opened:
+        results = tensors_in(opened.gradients, graph)
+        step = find_step(
+            opened.swapped(symbolic), tensors_in(seeds, graph), results, first_new, opened.shadows
+        )
+        _plan_and_rewrite(
+            step, replace(selection, tensors=opened.swapped(selection.tensors)), hints, options
+        )
+    return opened.gradients
+
+
+def _plan_and_rewrite(
+    step: Step, selection: Selection, hints: dict[str, Shape], options: Options
+) -> None:
     shapes = infer_shapes(step, hints, may_grow=options.budget is None or options.budget.is_share)
     extraction = extract(step, shapes, selection, options, settings.MIN_CHECKPOINT_NODE_SIZE)
     problem = extraction.problem
@@ -87,7 +102,6 @@ def differentiate(
     if chosen is not plain:
         rewrite(extraction, chosen)
     _publish(plan)
-    return gradients
 
 
 def _seed(loss: Any, gradient: Any) -> Any:
@@ -97,11 +111,6 @@ def _seed(loss: Any, gradient: Any) -> Any:
     if tf.is_symbolic_tensor(loss) and loss.dtype.is_floating:
         return tf.identity(tf.ones_like(loss))
     return None
-
-
-def _tensors(structure: Any, graph: tf.Graph) -> list[tf.Tensor]:
-    parts = tf.nest.flatten(structure, expand_composites=True)
-    return [part for part in parts if tf.is_symbolic_tensor(part) and part.graph is graph]
 
 
 def _choose(

@@ -1,4 +1,4 @@
-"""Runs a region eagerly, as a traced function.
+"""Runs a region or a scan eagerly, as a traced function.
 
 Running the Python again in the backward pass would draw new random numbers and repeat every
 effect. A trace can be replayed without them.
@@ -12,8 +12,6 @@ from typing import Any
 import tensorflow as tf
 
 from .._graph import private
-from .._graph.region import call_as_region
-from ..policies import Policy
 from .fingerprint import fingerprint
 
 _MOST_TRACES = 1024
@@ -61,18 +59,19 @@ class _Template:
         return nesting, [x for x in tf.nest.flatten(self._hollow) if x is not _TENSOR]
 
 
-def call_traced(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs: Any) -> Any:
+def call_traced(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls `fn`, which builds graph ops, through a trace that is reused while it holds."""
     arguments, tensors = _Template((args, kwargs)), _Template.tensors((args, kwargs))
     nesting, others = arguments.outline()
     specs = tf.nest.map_structure(tf.type_spec_from_value, tensors)
-    found = fingerprint(fn, others, policy)
+    found = fingerprint(fn, others)
     # The usual Python arguments, such as `training`, get a trace for each value.
     flags = tuple(x for x in others if isinstance(x, bool | int | str | None))
     key = found.key, nesting, flags, tuple(tf.nest.flatten(specs)), private.calling_context()
 
     trace = _traces.pop(key, None)
     if trace is None or trace.values != found.values:
-        function, template = _trace(fn, policy, arguments, tensors)
+        function, template = _trace(fn, arguments, tensors)
         # The key holds the objects' ids, which are reused once they die.
         watchers = [weakref.ref(owner, lambda _: _traces.pop(key, None)) for owner in found.owners]
         trace = _Trace(function, template, found.values, watchers)
@@ -82,15 +81,13 @@ def call_traced(fn: Callable[..., Any], policy: Policy | None, args: Any, kwargs
     return trace.template.fill(trace.function(tensors))
 
 
-def _trace(
-    fn: Callable[..., Any], policy: Policy | None, arguments: _Template, tensors: Any
-) -> tuple[Any, _Template]:
+def _trace(fn: Callable[..., Any], arguments: _Template, tensors: Any) -> tuple[Any, _Template]:
     templates, pending = [], [fn]
 
     @private.unconverted
     def checkpointed(tensors: Any) -> Any:
         args, kwargs = arguments.fill(tensors)
-        result = call_as_region(lambda: private.converted(pending[0])(*args, **kwargs), policy)
+        result = pending[0](*args, **kwargs)
         templates.append(_Template(result))
         return _Template.tensors(result)
 

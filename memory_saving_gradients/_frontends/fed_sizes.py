@@ -33,7 +33,7 @@ class FedSizes:
         return watching
 
     def hints(self, data: Any, given: Sequence[tuple[Any, Shape]]) -> tuple[tuple[Any, Shape], ...]:
-        """Shape hints for a trace of `train_step(data)`. The user's, if any, replace the sizes fed."""
+        """Shape hints for a trace of `train_step(data)`. The user's replace the sizes fed."""
         self._see(data)
         graph = tf.compat.v1.get_default_graph()
         parts = [

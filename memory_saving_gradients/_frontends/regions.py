@@ -44,12 +44,16 @@ def _region(fn: Callable[..., Any], policy: Policy | None) -> Callable[..., Any]
     @private.standing_in_for(fn)
     def region(*args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():
-            return call_as_region(lambda: private.converted(fn)(*args, **kwargs), policy)
+            return _in_graph(fn, policy, *args, **kwargs)
         if not private.is_recording():
             return fn(*args, **kwargs)
-        return call_traced(fn, policy, args, kwargs)
+        return call_traced(functools.partial(_in_graph, fn, policy), args, kwargs)
 
     return region
+
+
+def _in_graph(fn: Callable[..., Any], policy: Policy | None, /, *args: Any, **kwargs: Any) -> Any:
+    return call_as_region(lambda: private.converted(fn)(*args, **kwargs), policy)
 
 
 @functools.cache

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from .. import _op_types
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
+from .._report.units import format_bytes
+from . import functions
 from .checkpoints import Selection
 from .extract import TOO_SMALL, Extraction
 from .gates import needs_data_gates
@@ -40,7 +41,7 @@ def describe(
         stuck=_stuck(extraction, trace),
         at_peak=_at_peak(extraction, chosen, fullest, numbers) if problem.ops else (),
         timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
-        notes=(*notes, *selection.notes, *_caveats(extraction)),
+        notes=(*notes, *selection.notes, *_caveats(extraction, trace)),
     )
     devices = {
         name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)))
@@ -74,7 +75,8 @@ def _stuck(extraction: Extraction, trace: Trace) -> tuple[tuple[str, int], ...]:
     for tensor in trace.kept.tolist():
         op = extraction.tensors[tensor].op
         if op in extraction.obstacles:
-            stuck[f"{op.type}, as {extraction.obstacles[op]}"] += extraction.problem.sizes[tensor]
+            kind = extraction.step.shadows.stand_ins.get(op, op).type
+            stuck[f"{kind}, as {extraction.obstacles[op]}"] += extraction.problem.sizes[tensor]
     return tuple(stuck.most_common())
 
 
@@ -116,21 +118,32 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
 
 
 def _variable_bytes(extraction: Extraction) -> int:
-    sizes = {}
+    sizes, handles = {}, extraction.step.shadows.variables
     for op in extraction.step.forward:
         if op.type == "ReadVariableOp":
             sizes[op.inputs[0].op] = extraction.shapes.bytes(op.outputs[0])
-        elif op.type in ("Variable", "VariableV2"):
-            sizes[op] = extraction.shapes.bytes(op.outputs[0])
+        elif op.type in ("Variable", "VariableV2") or op in handles:
+            sizes[handles.get(op, op)] = extraction.shapes.bytes(op.outputs[0])
     return sum(sizes.values())
 
 
-def _caveats(extraction: Extraction) -> list[str]:
-    notes = []
+def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
+    shadows, notes = extraction.step.shadows, []
+    held = Counter({op: contents.hidden_bytes for op, contents in extraction.contents.items()})
+    for tensor in trace.kept.tolist():
+        op = extraction.tensors[tensor].op
+        if (op := shadows.stand_ins.get(op, op)) in held:
+            held[op] += extraction.problem.sizes[tensor]
+    if opaque := (+held).most_common():
+        named = ", ".join(f"{op.name} ({format_bytes(size)})" for op, size in opaque[:3])
+        more = f" and {len(opaque) - 3} more" if opaque[3:] else ""
+        notes.append(
+            "Write loops with scan, and put checkpoint inside calls and conds. These are opaque, "
+            f"and keep all that they need: {named}{more}."
+        )
+    nested = functions.look_inside(dict.fromkeys(shadows.calls.values()), 1) or extraction.contents
+    if marks := sum(contents.marks for contents in nested.values()):
+        notes.append(f"{marks} marks inside a nested function, cond or loop were not used.")
     if needs_data_gates(extraction.step.graph):
         notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
-    for op, contents in extraction.contents.items():
-        if contents.marks:
-            kind = "loop" if op.type in _op_types.LOOPS else "function"
-            notes.append(f"{contents.marks} marks inside the {kind} {op.name!r} were not used.")
     return notes

@@ -33,6 +33,16 @@ def is_orderable(op: tf.Operation) -> bool:
     return op.type not in _op_types.V1_CONTROL_FLOW and not private.in_v1_control_flow(op)
 
 
+def may_be_regrouped(op: tf.Operation) -> bool:
+    """Whether Grappler may swap one of the op's inputs for a constant of its reader's."""
+    return any(
+        reader.type in family and any(tensor.op.type == "Const" for tensor in reader.inputs)
+        for family in _op_types.REGROUPED
+        if op.type in family
+        for reader in op.outputs[0].consumers()
+    )
+
+
 def obstacle(op: tf.Operation) -> str | None:
     """Why `op` cannot be recomputed, if it cannot."""
     if is_stateful(op.type):

@@ -14,7 +14,7 @@ from . import costs, effects, functions
 from .buffers import Buffers, Key, key
 from .checkpoints import Selection
 from .shapes import Shapes
-from .step import Step, parents
+from .step import Step
 from .verdicts import ask_policy, conflict
 
 _RELUCTANCE = {CheckpointPolicy.PREFER_SAVE: 1e3, CheckpointPolicy.PREFER_RECOMPUTE: 1e-3}
@@ -61,7 +61,8 @@ class _Extractor:
         self._step, self._shapes, self._selection, self._options = step, shapes, selection, options
         self._least_elements = least_elements if selection.is_automatic else 0
         self._buffers = Buffers(step, shapes)
-        self._contents = functions.look_inside(step.graph, step.forward)
+        self._real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
+        self._contents = functions.look_inside(self._real, shapes.batch)
         self._verdicts = ask_policy(
             options.policy, [o for o in step.forward if o not in step.early]
         )
@@ -82,7 +83,11 @@ class _Extractor:
             # A v1 loop's back edge comes from an op later in the order, and is left out.
             inputs = self._numbered([tensor for tensor in op.inputs if tensor.op in latest])
             outputs = self._numbered(op.outputs)
-            follows = max((latest.get(parent, -1) for parent in parents(op)), default=-1)
+            before = [
+                parent for parent in op.control_inputs if not effects.may_be_regrouped(parent)
+            ]
+            before += [tensor.op for tensor in op.inputs]
+            follows = max((latest.get(parent, -1) for parent in before), default=-1)
             # A forward Shape runs as soon as its input exists, and holds nothing.
             unseen = self._buffers.is_view(op) or (op.type in _op_types.SHAPES and op in forward)
             if unseen or not (inputs or outputs):
@@ -141,12 +146,13 @@ class _Extractor:
             in_place=op.type in _op_types.IN_PLACE,
             early=op in self._step.early,
             follows=follows,
+            unmoored=not is_forward and effects.may_be_regrouped(op),
             orderable=effects.is_orderable(op),
         )
 
     def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:
         inside = self._contents.get(op, functions.Contents()).op_types | {op.type}
-        reason = effects.obstacle(op)
+        reason = effects.obstacle(self._step.shadows.stand_ins.get(op, op))
         if inside & _op_types.HIDDEN_EFFECTS:
             reason = effects.STATEFUL
         elif self._selection.strategy == "speed" and inside & _op_types.PRODUCTS:
@@ -184,7 +190,7 @@ class _Extractor:
         return frozenset(self._numbered([*(tensor for tensor, _ in kept), *ungated]))
 
     def _overhead(self, ops: list[tf.Operation], forward: set[tf.Operation]) -> tuple[int, ...]:
-        """The small tensors that outlive the forward pass, and snapshots of reference variables."""
+        """The small tensors that outlive the forward pass, snapshots, and what loops hide."""
         buffers = self._buffers
         lasting = [t for op in self._step.backward for t in op.inputs if t.op in forward]
         sizes = {
@@ -200,5 +206,7 @@ class _Extractor:
         for (op, _), size in sizes.items():
             if size:
                 total[self._device(op)] += size
+        for op, contents in self._contents.items():
+            total[self._device(op)] += contents.hidden_bytes
         self._devices = self._devices or {costs.device_name(""): 0}
         return tuple(total[device] for device in self._devices.values())

@@ -1,15 +1,17 @@
 """Looks inside the calls, conditionals and loops that a step treats as single ops."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 from toposort import toposort_flatten
 
 from .. import _op_types
-from . import private
+from . import effects, private
 
 COLLECTION = "checkpoints"
+_ASSUMED_TRIPS = 128
 OPAQUE = _op_types.CALLS | _op_types.LOOPS | _op_types.BRANCHES
 
 
@@ -19,6 +21,8 @@ class Contents:
 
     op_types: frozenset[str] = frozenset()
     marks: int = 0
+    hidden_bytes: int = 0
+    """What a loop or a conditional keeps for its gradient, in lists that have no shape."""
 
 
 def callees(op: tf.Operation) -> list[str]:
@@ -28,12 +32,12 @@ def callees(op: tf.Operation) -> list[str]:
     return sorted(function.name for function in functions if function.name)
 
 
-def look_inside(graph: tf.Graph, ops: Iterable[tf.Operation]) -> dict[tf.Operation, Contents]:
+def look_inside(ops: Iterable[tf.Operation], batch: int) -> dict[tf.Operation, Contents]:
     """The contents of each opaque op among `ops`."""
     opaque = {op: callees(op) for op in ops if op.type in OPAQUE}
     bodies: dict[str, tf.Graph] = {}
     calls: dict[str, set[str]] = {}
-    pending = [(graph, name) for names in opaque.values() for name in names]
+    pending = [(op.graph, name) for op, names in opaque.items() for name in names]
     while pending:
         caller, name = pending.pop()
         if name not in bodies:
@@ -42,14 +46,48 @@ def look_inside(graph: tf.Graph, ops: Iterable[tf.Operation]) -> dict[tf.Operati
             pending += [(body, callee) for callee in calls[name]]
 
     contents: dict[str, Contents] = {}
+
+    def of(op: tf.Operation) -> Contents:
+        parts = [contents[name] for name in callees(op)]
+        if op.type in _op_types.BRANCHES:
+            fullest = max(part.hidden_bytes for part in parts)
+            return replace(_joined(parts), hidden_bytes=fullest)
+        return _joined(parts, _trips(op) if op.type in _op_types.LOOPS else 1)
+
     for name in toposort_flatten(calls):
         body = bodies[name]
         marks = [t for t in body.get_collection(COLLECTION) if getattr(t, "graph", None) is body]
-        own = Contents(frozenset(op.type for op in body.get_operations()), len(marks))
-        contents[name] = _joined([own, *(contents[callee] for callee in calls[name])])
-    return {op: _joined([contents[name] for name in names]) for op, names in opaque.items()}
+        ops_inside = body.get_operations()
+        own = Contents(
+            frozenset(op.type for op in ops_inside), len(marks), _stored(ops_inside, batch)
+        )
+        contents[name] = _joined([own, *(of(op) for op in ops_inside if op.type in OPAQUE)])
+    return {op: of(op) for op in opaque}
 
 
-def _joined(parts: list[Contents]) -> Contents:
+def _joined(parts: list[Contents], times: int = 1) -> Contents:
     types = frozenset(op_type for part in parts for op_type in part.op_types)
-    return Contents(types, sum(part.marks for part in parts))
+    hidden = times * sum(part.hidden_bytes for part in parts)
+    return Contents(types, sum(part.marks for part in parts), hidden)
+
+
+def _stored(ops: list[tf.Operation], batch: int) -> int:
+    values = [op.inputs[1] for op in ops if op.type == "TensorListPushBack"]
+    values += [tensor for op in ops if op.type == "OptionalFromValue" for tensor in op.inputs]
+    return sum(
+        math.prod(batch if size is None else size for size in value.shape.as_list())
+        * value.dtype.size
+        for value in values
+        if value.shape.rank is not None and effects.is_data(value.dtype)
+        if value.op.type != "ReadVariableOp"
+    )
+
+
+def _trips(loop: tf.Operation) -> int:
+    """A loop's length: the least of the constants that its condition counts up to."""
+    condition = private.function_graph(loop.graph, loop.get_attr("cond").name)
+    outer = {inner.op: tensor for inner, tensor in zip(condition.inputs, loop.inputs, strict=False)}
+    bounds = [op.inputs[1] for op in condition.get_operations() if op.type == "Less"]
+    given = [outer.get(bound.op, bound) for bound in bounds if bound.dtype.is_integer]
+    limits = [tf.get_static_value(bound) for bound in given if bound.shape.rank == 0]
+    return min((int(n) for n in limits if n is not None and n >= 0), default=_ASSUMED_TRIPS)

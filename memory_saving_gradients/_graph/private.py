@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
@@ -90,6 +91,71 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
     return graph._get_function(name).graph
 
 
+def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
+    graph._add_function_recursive(source._get_function(name))
+
+
+def set_callee(call: tf.Operation, function: Any) -> None:
+    function.add_to_graph(call.graph)
+    call._set_func_attr("f", function.name)
+
+
+def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Makes a call return more tensors of its function, as TensorFlow does to differentiate it."""
+    body = called_function(call).graph
+    positions = {id(tensor): index for index, tensor in reversed(list(enumerate(body.outputs)))}
+    for tensor in tensors:
+        if id(tensor) not in positions:
+            positions[id(tensor)] = len(body.outputs)
+            body.outputs.append(tensor)
+    # Made anew even with no new outputs, since a call inside it may have changed.
+    function = define_function(body)
+    call_function(call, function)
+    call._set_type_list_attr("Tout", [tensor.dtype.as_datatype_enum for tensor in body.outputs])
+    added = body.outputs[len(call.outputs) :]
+    call._add_outputs([t.dtype.as_datatype_enum for t in added], [t.shape for t in added])
+    for inner, outer in zip(body.outputs, call.outputs, strict=True):
+        copy_handle_data(inner, outer)
+    # A persistent tape puts a cached function back on the call each time it differentiates.
+    owner = getattr(call._gradient_function, "__self__", None)
+    for count, (_, backward) in list(getattr(owner, "_cached_function_pairs", {}).items()):
+        owner._cached_function_pairs[count] = function, backward  # type: ignore[union-attr]
+    return [call.outputs[positions[id(tensor)]] for tensor in tensors]
+
+
+def define_function(body: tf.Graph) -> Any:
+    """A function of the graph as it is now."""
+    return atomic_function.from_func_graph(f"{body.name}_kept_{ops.uid()}", body, {})
+
+
+def call_function(call: tf.Operation, function: Any) -> None:
+    call.graph._add_function_recursive(function)
+    call._set_func_attr("f", function.name)
+
+
+def called_function(call: tf.Operation) -> Any:
+    return call.graph._get_function(call.get_attr("f").name)
+
+
+def visible_outputs(call: tf.Operation) -> int:
+    """How many of a call's outputs the user holds. The rest are there for its gradient."""
+    owner = getattr(call._gradient_function, "__self__", None)
+    return int(getattr(owner, "_num_inference_outputs", len(call.outputs)))
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    handle_data_util.copy_handle_data(source, target)
+
+
+def identity_n(tensors: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
+    """`tf.identity_n`, unseen by tapes."""
+    with record.stop_recording():
+        passed = tf.identity_n(tensors, name=name)
+    for old, new in zip(tensors, passed, strict=True):
+        copy_handle_data(old, new)
+    return list(passed)
+
+
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
 
@@ -144,10 +210,7 @@ def with_gradient(
     a graph that is exported falls back to the stock gradient.
     """
     count = len(outputs)
-    with record.stop_recording():
-        passed = tf.identity_n([*outputs, *inputs], name="checkpoint")
-    for old, new in zip([*outputs, *inputs], passed, strict=True):
-        handle_data_util.copy_handle_data(old, new)
+    passed = identity_n([*outputs, *inputs], "checkpoint")
     passed[0].op._gradient_function = lambda _, *dys: [None] * count + gradient(dys[:count])
     record.record_operation("Checkpoint", passed[:count], list(inputs), lambda *dys: gradient(dys))
     return list(passed[:count])

@@ -1,6 +1,6 @@
 """Gives a stretch of a graph a gradient that recomputes it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from . import effects, private
 from .buffers import Key, key
 from .gates import Gate, needs_data_gates
 from .rewrite import SCOPE
+from .step import inputs_first
 from .verdicts import ask_policy, shape_arithmetic
 
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
@@ -35,7 +36,7 @@ def call_as_region(fn: Callable[[], Any], policy: Policy | None) -> Any:
     return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
 
 
-def is_differentiable(tensor: tf.Tensor) -> bool:
+def is_differentiable(tensor: Any) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
@@ -47,7 +48,9 @@ class _Region:
         self._captured = {tensor.op for tensor in getattr(graph, "internal_captures", ())}
         inside = [t for t in results if tf.is_symbolic_tensor(t) and not self._is_outside(t)]
         self.outputs = list({key(t): t for t in inside if is_differentiable(t)}.values())
-        ops = _ancestors(self.outputs, lambda tensor: not self._is_outside(tensor))
+        ops = inputs_first(
+            [t.op for t in self.outputs], lambda tensor: not self._is_outside(tensor)
+        )
         entering = {key(t): t for op in ops for t in op.inputs if self._is_outside(t)}.values()
         self.inputs = [t for t in entering if is_differentiable(t) or t.dtype == tf.resource]
         self._dropped = _choose_dropped(ops, policy)
@@ -78,29 +81,13 @@ class _Region:
         start = private.next_creation_index(graph)
         gradients = private.partial_gradients(ys, self.inputs, seeds, graph)
         parts = [t for t in tf.nest.flatten(gradients, expand_composites=True) if t is not None]
-        for op in _ancestors(parts, lambda tensor: private.creation_index(tensor.op) >= start):
+        new = [t.op for t in parts if private.creation_index(t.op) >= start]
+        for op in inputs_first(new, lambda tensor: private.creation_index(tensor.op) >= start):
             if effects.is_orderable(op) and (op.type not in _op_types.SHAPES or op.control_inputs):
                 for index, tensor in enumerate(op.inputs):
                     if (copy := replay.of(tensor)) is not tensor:
                         private.rewire(op, index, copy)
         return gradients
-
-
-def _ancestors(
-    tensors: Iterable[tf.Tensor], within: Callable[[tf.Tensor], bool]
-) -> list[tf.Operation]:
-    """The ops that the tensors come from, as far as `within` holds, inputs first."""
-    order: list[tf.Operation] = []
-    seen: set[tf.Operation] = set()
-    pending = [(tensor.op, False) for tensor in tensors if within(tensor)]
-    while pending:
-        op, is_ready = pending.pop()
-        if is_ready:
-            order.append(op)
-        elif op not in seen:
-            seen.add(op)
-            pending += [(op, True), *((t.op, False) for t in op.inputs if within(t))]
-    return order
 
 
 def _choose_dropped(ops: list[tf.Operation], policy: Policy | None) -> set[tf.Operation]:
@@ -145,9 +132,11 @@ class _Replay:
     def of(self, tensor: tf.Tensor) -> tf.Tensor:
         if not tf.is_symbolic_tensor(tensor) or tensor.op not in self._dropped:
             return tensor
+        if key(tensor) in self._copies:
+            return self._copies[key(tensor)]
         graph = tf.compat.v1.get_default_graph()
-        missing = _ancestors(
-            [tensor], lambda t: t.op in self._dropped and key(t) not in self._copies
+        missing = inputs_first(
+            [tensor.op], lambda t: t.op in self._dropped and key(t) not in self._copies
         )
         # The gradient formula that asked may have control dependencies and a device of its own.
         with (

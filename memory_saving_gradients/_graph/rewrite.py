@@ -48,14 +48,15 @@ class _Rewriter:
 
     def _order(self) -> None:
         steps, forward = self._trace.steps, self._trace.problem.forward
-        waits = [(gate, step) for step, gate in self._schedule.gates.items()]
-        for earlier, step in (
-            *(w for w in waits if not w[1] >= forward > steps[w[1]]),
-            *self._schedule.fences,
-        ):
+        gates = self._schedule.gates.items()
+        waits = [(gate, step) for step, gate in gates if not step >= forward > steps[step]]
+        shadows = self._extraction.step.shadows.calls
+        for earlier, step in (*waits, *self._schedule.fences):
+            before, op = self._ops[earlier], self._ops[step]
             # A Session may have run the forward ops already, and then they cannot be changed.
-            if step >= forward or self._graph.building_function:
-                private.add_control_input(self._ops[step], self._ops[earlier])
+            may_change = step >= forward or self._graph.building_function
+            if may_change and before not in shadows and op not in shadows:
+                private.add_control_input(op, before)
 
     def _copy(self, step: int, op: tf.Operation) -> tf.Operation:
         extraction = self._extraction
@@ -82,7 +83,8 @@ class _Rewriter:
 
     def _gate(self, step: int) -> Gate:
         if step not in self._gates:
-            after = [self._ops[step]] if step >= 0 else [t.op for t in self._extraction.step.losses]
+            losses, calls = self._extraction.step.losses, self._extraction.step.shadows.calls
+            after = [self._ops[step]] if step >= 0 else [calls.get(t.op, t.op) for t in losses]
             self._gates[step] = Gate(after, self._by_data)
         return self._gates[step]
 

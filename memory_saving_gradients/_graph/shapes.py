@@ -87,6 +87,10 @@ class Shapes:
                         tuple(s.as_list()) if s.is_fully_defined() else () for s in shapes
                     ]
 
+    @property
+    def batch(self) -> int:
+        return next((shape[0] for shape in self.assumed.values() if shape), self._batch)
+
     def of(self, tensor: tf.Tensor) -> Shape:
         # A v1 loop's back edge is read before it is seen.
         shapes = self._shapes.get(tensor.op)
@@ -112,7 +116,14 @@ class Shapes:
                 shape = tuple(partial.as_list())
             elif effects.is_data(tensor.dtype):
                 shape = self._guess(op, partial) if shape is None else shape
-                if op.type in ("Placeholder", "IteratorGetNext") or tensor.name in self._hints:
+                # Data enters a step through placeholders, iterators, queues and optionals, which
+                # tf.distribute unpacks in a cond.
+                is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
+                if (
+                    is_entry
+                    or (op.type in _op_types.BRANCHES and not self.assumed)
+                    or tensor.name in self._hints
+                ):
                     self.assumed[tensor.name] = shape
             self._shapes[op].append(shape or ())
             if not (agrees and twin.shape == shape):

@@ -1,7 +1,7 @@
 """Finds the ops of one training step, splits them into two passes and puts them in order."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import networkx as nx
@@ -9,6 +9,18 @@ import tensorflow as tf
 
 from .. import _op_types
 from . import effects, private
+
+
+@dataclass(frozen=True)
+class Shadows:
+    """Ops that never run, and stand for those inside nested calls."""
+
+    calls: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """Each shadow's call."""
+    stand_ins: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """The real op behind each shadow of one that cannot be copied."""
+    variables: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    """The handle behind each shadow of a variable's read."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class Step:
     seeds: Sequence[tf.Tensor]
     """The gradients of the losses, where the backward pass starts."""
     results: Sequence[tf.Tensor]
+    shadows: Shadows
 
 
 def parents(op: tf.Operation) -> list[tf.Operation]:
@@ -41,18 +54,37 @@ def ancestry(tensors: Iterable[tf.Tensor]) -> dict[tf.Operation, list[tf.Operati
     return found
 
 
+def inputs_first(
+    roots: Sequence[tf.Operation], follow: Callable[[tf.Tensor], bool]
+) -> list[tf.Operation]:
+    """The roots in turn, each after the ops that it reads through tensors that `follow` accepts."""
+    order: list[tf.Operation] = []
+    seen: set[tf.Operation] = set()
+    pending = [(op, False) for op in reversed(roots)]
+    while pending:
+        op, is_ready = pending.pop()
+        if is_ready:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            pending += [(op, True), *((t.op, False) for t in op.inputs if follow(t))]
+    return order
+
+
 def find_step(
     losses: Sequence[tf.Tensor],
     seeds: Sequence[tf.Tensor],
     results: Sequence[tf.Tensor],
     first_new: int,
+    shadows: Shadows,
 ) -> Step:
     """`first_new` is the creation index of the first op that differentiation added."""
     graph = losses[0].graph
     ancestors = ancestry([*losses, *results])
-    ops = sorted(ancestors, key=private.creation_index)
+    place = {op: private.creation_index(shadows.calls.get(op, op)) for op in ancestors}
+    ops = sorted(ancestors, key=lambda op: (place[op], private.creation_index(op)))
     number = {op: index for index, op in enumerate(ops)}
-    new = next((i for i, op in enumerate(ops) if private.creation_index(op) >= first_new), len(ops))
+    new = next((i for i, op in enumerate(ops) if place[op] >= first_new), len(ops))
     dag = nx.DiGraph()
     dag.add_nodes_from(range(len(ops)))
     dag.add_edges_from(
@@ -70,21 +102,25 @@ def find_step(
         starts += [index for index in stateful if index >= new]
     backward = {index for layer in nx.bfs_layers(dag, starts) for index in layer}
 
-    # When each forward value was last used tells which backward ops should come first.
-    last_use: dict[int, int] = {}
-    for index in range(new):
-        for parent in dag.pred[index]:
-            last_use[parent] = index
+    # Backward ops go in the reverse of the order in which what they read was last used.
+    last_use = {parent: index for index in range(new) for parent in dag.pred[index]}
+    due: dict[int, int] = {}
+
+    def reads(index: int) -> list[int]:
+        return [due[parent] for parent in dag.pred[index] if parent in due]
+
+    for index, op in enumerate(ops):
+        if index in backward or op.type in _op_types.SOURCES | _op_types.SHAPES:
+            continue
+        if index < new:
+            due[index] = last_use.get(index, index)
+        elif reads(index):
+            due[index] = max(reads(index))
 
     def priority(index: int) -> tuple[int, int]:
-        if index not in backward:
-            return 0, index if index < new else -1
-        activations = [
-            last_use.get(parent, parent)
-            for parent in dag.pred[index]
-            if parent < new and ops[parent].type not in _op_types.SOURCES | _op_types.SHAPES
-        ]
-        return 1, -max(activations, default=new)
+        if index in backward:
+            return 1, -max(reads(index), default=new)
+        return 0, index if index < new else -1
 
     order = list(nx.lexicographical_topological_sort(dag, key=priority))
     forward = order[: len(order) - len(backward)]
@@ -96,4 +132,5 @@ def find_step(
         losses,
         seeds,
         results,
+        shadows,
     )

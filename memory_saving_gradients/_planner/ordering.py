@@ -13,9 +13,11 @@ import numpy as np
 from .problem import Ints
 from .simulator import Trace
 
-# How many steps an op is taken to lag at most, and how many it is allowed to run ahead.
+# In steps: how far an op is taken to lag at most, how far it may run ahead unwatched, and how far
+# it may be let ahead where memory allows.
 _LAG = 48
-_LEAD = 12
+_NEAR = 12
+_LEAD = 64
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class _Orderer:
         self._ops = [trace.problem.ops[op] for op in trace.steps.tolist()]
         self._birth, self._death = trace.birth.tolist(), trace.death.tolist()
         self._size = trace.size.tolist()
-        self._memory = trace.memory.copy()
+        # What is likely in use at each step, and what could be if every unfenced step lagged.
+        self._memory, self._worst = trace.memory.copy(), trace.memory.copy()
         self._replay = {step: replay for replay in trace.replays for step in replay}
         self._allocated = np.bincount(trace.birth, trace.size, len(self._ops)).tolist()
         self._original = {
@@ -90,7 +93,8 @@ class _Orderer:
                 gate = self._head_start(replay, earliest=self._trace.problem.forward)
                 self._replay_gates[replay] = gate if gate >= self._trace.problem.forward else -1
             return self._replay_gates[replay]
-        if step - ready <= _LEAD or not self._allocated[step] or not self._ops[step].orderable:
+        ready = -1 if self._ops[step].unmoored else ready
+        if step - ready <= _NEAR or not self._allocated[step] or not self._ops[step].orderable:
             return None
         gate = self._head_start(range(step, step + 1), earliest=0)
         return gate if gate > ready else None
@@ -101,12 +105,13 @@ class _Orderer:
         alone = self._trace.memory[device]
         first = self._allocated[start] + self._ops[start].scratch
         growth = int(alone[start : steps.stop].max() - alone[start] + first)
-        memory = self._memory[device]
+        memory, worst = self._memory[device], self._worst[device]
         while start > max(earliest + 1, steps.start - _LEAD):
-            if memory[start - 1] + growth > self._limit:
+            if worst[start - 1] + growth > self._limit:
                 break
             start -= 1
             memory[start] += growth
+            worst[start] += growth
         return self._spine[start - 1] if start else -1
 
     def _laggards(self, step: int, after: list[int]) -> list[int]:
@@ -132,8 +137,8 @@ class _Orderer:
                 open_steps &= ~self._known_over(step, [earlier])
             else:
                 together, most = together + held, max(most, held)
-        # The limit holds even if they all lag, but more than one seldom does.
-        self._memory[op.device, step] = max(self._memory[op.device, step], alone + most)
+        self._memory[op.device, step] += most
+        self._worst[op.device, step] += together
         return laggards
 
     def _known_over(self, step: int, after: list[int]) -> int:
@@ -149,7 +154,7 @@ class _Orderer:
         spine = self._spine[-1] if step else -1
         op, forward = self._ops[step], self._trace.problem.forward
         # An early op may be pruned, and waiting for it would bring it back.
-        usable = op.orderable and (step >= forward or not op.early)
+        usable = op.orderable and not op.unmoored and (step >= forward or not op.early)
         if usable and (
             spine < 0 or spine < forward <= step or self._depth[step] >= self._depth[spine]
         ):

@@ -41,6 +41,8 @@ class Op:
     """
     follows: int = -1
     """The last op that this one depends on through tensors too small to be in the problem."""
+    unmoored: bool = False
+    """It may turn out not to depend on its inputs, so it needs a gate and cannot be one."""
     orderable: bool = True
     """Whether it may wait for another op, or be waited for. Not so inside v1 control flow."""
 

@@ -69,7 +69,7 @@ class _Search:
         for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
             blocks = make_blocks(problem, list(cuts), self.frontier.play)
             self._blockings.append(blocks)
-            self._seed(blocks, top, depth=1, samples=16)
+            self._seed(blocks, top, depth=1, samples=36)
             # Again with finer units, which matter where checkpoints are small beside the top.
             self._seed(blocks, min(top, self._floor() * 5 // 4), depth=1, samples=6)
         self.frontier.descend(1, self._effort)

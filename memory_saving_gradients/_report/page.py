@@ -42,10 +42,11 @@ def _chart(timelines: Sequence[Timeline]) -> str:
     parts = []
     for share in (0, 0.25, 0.5, 0.75, 1):
         x, y = _LEFT + share * _WIDTH, _TOP + (1 - share) * _HEIGHT
+        size_label, time_label = format_bytes(share * highest), f"{share * longest:.3g} s"
         parts += [
             f'<line x1="{_LEFT}" x2="{_LEFT + _WIDTH}" y1="{y}" y2="{y}"/>',
-            f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{format_bytes(share * highest)}</text>',
-            f'<text x="{x}" y="{_TOP + _HEIGHT + 20}" text-anchor="middle">{share * longest:.3g} s</text>',
+            f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{size_label}</text>',
+            f'<text x="{x}" y="{_TOP + _HEIGHT + 20}" text-anchor="middle">{time_label}</text>',
         ]
     for index, (line, colour) in enumerate(zip(reversed(timelines), COLOURS, strict=False)):
         points = " ".join(

@@ -58,8 +58,8 @@ class Plan(Viewable):
         stuck = [f"{format_bytes(size):>10}  {reason}" for reason, size in details.stuck]
         kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
         lines = [
-            f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} ({ratio:.1f}x less), "
-            f"beside {format_bytes(details.variable_bytes)} of variables",
+            f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} "
+            f"({ratio:.1f}x less), beside {format_bytes(details.variable_bytes)} of variables",
             *text.section("By device", devices if devices[1:] else [], 4),
             f"Extra compute: {details.extra_compute:.0%} of the step, {len(self.recomputed)} ops "
             f"recomputed (checkpoints: {details.strategy})",

@@ -53,7 +53,9 @@ def subclassed(k, decorate=lambda step: step):
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean((self(x, training=True) - y) ** 2)
             variables = self.trainable_variables
-            self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+            self.optimizer.apply_gradients(
+                zip(tape.gradient(loss, variables), variables, strict=True)
+            )
             return {"loss": loss}
 
     model = Custom()
@@ -221,12 +223,12 @@ def test_weights_are_equal_bit_for_bit_with_determinism_and_without_grappler():
 
 def test_wrong_input_is_refused(monkeypatch):
     model = sequential(keras)
-    with pytest.raises(TypeError, match="Keras model.*GradientTape"):
+    with pytest.raises(TypeError, match=r"Keras model.*GradientTape"):
         msg.enable(model.layers[0])
     with pytest.raises(TypeError, match="pass the layer"):
         msg.enable(model, [model.layers[0].output])
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
-    with pytest.raises(RuntimeError, match="jax.*KERAS_BACKEND"):
+    with pytest.raises(RuntimeError, match=r"jax.*KERAS_BACKEND"):
         msg.enable(model)
     assert "train_step" not in vars(model)
 

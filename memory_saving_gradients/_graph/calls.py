@@ -1,0 +1,229 @@
+"""Opens up nested `tf.function` calls, so that they save as if they were inline.
+
+TensorFlow differentiates a call into a forward call that returns its intermediates, and one
+backward call. The backward call is simply inlined. The forward call must stay, because the user
+holds its outputs and its effects are ordered by its place. So the planner is shown *shadows*:
+copies of its ops that never run. Afterwards, whatever reads a shadow reads an output of the
+call instead, and the call returns nothing in place of the intermediates that are left unread.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from . import effects, inline, private
+from .buffers import Key, key
+from .inline import Calls
+from .step import Shadows, ancestry
+
+
+@dataclass
+class Opened:
+    gradients: Any
+    """What `stock` returned, made by inlined ops. The real ones, once the block is left."""
+    swapped: Callable[[Any], Any] = lambda structure: structure
+    """Replaces the calls' outputs with their shadows."""
+    shadows: Shadows = field(default_factory=Shadows)
+
+
+def tensors_in(structure: Any, graph: tf.Graph) -> list[tf.Tensor]:
+    parts = tf.nest.flatten(structure, expand_composites=True)
+    return [part for part in parts if tf.is_symbolic_tensor(part) and part.graph is graph]
+
+
+@contextlib.contextmanager
+def opened_calls(losses: Sequence[tf.Tensor], gradients: Any, first_new: int) -> Iterator[Opened]:
+    graph = losses[0].graph
+    # An outer tape has recorded the backward calls, and will differentiate them as they are.
+    if not graph.building_function or private.is_recording():
+        yield Opened(gradients)
+        return
+    ops = ancestry([*losses, *tensors_in(gradients, graph)])
+    calls = sorted(filter(inline.is_inlinable, ops), key=private.creation_index)
+    backward = [call for call in calls if private.creation_index(call) >= first_new]
+    backward = [call for call in backward if all(effects.is_data(t.dtype) for t in call.outputs)]
+    if not backward:
+        yield Opened(gradients)
+        return
+
+    opener = _Opener(graph, first_new)
+    with graph.as_default(), graph.name_scope(None), graph.device(None):
+        for call in backward:
+            opener.inline_backward(call)
+        for call in calls:
+            if private.creation_index(call) < first_new:
+                opener.shadow_forward(call)
+    opened = Opened(opener.swapped(gradients), opener.swapped, opener.shadows)
+    try:
+        yield opened
+    finally:
+        with graph.as_default():
+            opened.gradients = opener.close(opened.gradients)
+
+
+class _Opener:
+    def __init__(self, graph: tf.Graph, first_new: int) -> None:
+        self._graph, self._first_new = graph, first_new
+        self.shadows = Shadows()
+        self._swaps: dict[Key, tf.Tensor] = {}
+        self._origins: dict[Key, tuple[Calls, tf.Tensor]] = {}
+        """For each shadow tensor, the calls that lead to the real one, and that one."""
+
+    def swapped(self, structure: Any) -> Any:
+        def swap(part: Any) -> Any:
+            while tf.is_symbolic_tensor(part) and key(part) in self._swaps:
+                part = self._swaps[key(part)]
+            return part
+
+        return _map_tensors(swap, structure)
+
+    def inline_backward(self, call: tf.Operation) -> None:
+        self._replace(call, inline.replay(inline.body_of(call), list(call.inputs), calls=(call,)))
+        # tf.function may run it even though nothing reads it, so give it nothing to do or hold.
+        specs = [tf.TensorSpec(None, tensor.dtype) for tensor in call.inputs]
+        types = [tensor.dtype for tensor in call.outputs]
+        idle = tf.function(lambda *inputs: [tf.zeros([], t) for t in types], autograph=False)
+        private.set_callee(call, idle.get_concrete_function(*specs))
+        for index, tensor in enumerate(call.inputs):
+            if effects.is_data(tensor.dtype):
+                private.rewire(call, index, _dummy(tensor))
+
+    def shadow_forward(self, call: tf.Operation) -> None:
+        outputs = inline.replay(inline.body_of(call), list(call.inputs), self._shadow, (call,))
+        self._replace(call, outputs)
+
+    def _shadow(self, op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> list[tf.Tensor]:
+        name = inline.inlined_name(op, calls)
+        with self._graph.device(op.device or calls[0].device):
+            if not op.outputs:
+                outputs = []
+            elif not effects.obstacle(op):
+                outputs = list(inline.copy(op, inputs, calls))
+            elif op.type == "ReadVariableOp":
+                outputs = [_dummy(op.outputs[0], name)]
+                self.shadows.variables[outputs[0].op] = inputs[0].op
+            else:
+                outputs = self._stand_in(op, inputs, calls[0], name)
+        for original, output in zip(op.outputs, outputs, strict=True):
+            self.shadows.calls[output.op] = calls[0]
+            if op.type != "Const":
+                self._origins[key(output)] = calls, original
+        return outputs
+
+    def _stand_in(
+        self, op: tf.Operation, inputs: list[tf.Tensor], call: tf.Operation, name: str
+    ) -> list[tf.Tensor]:
+        """A real copy would be run for its effects, and so would any op that touches a handle."""
+        outputs = [_dummy(tensor) for tensor in op.outputs]
+        self.shadows.calls.update((tensor.op, call) for tensor in outputs)
+        if data := [tensor for tensor in outputs if effects.is_data(tensor.dtype)]:
+            edges = [*data, *(tensor for tensor in inputs if effects.is_data(tensor.dtype))]
+            passed = private.identity_n(edges, name)
+            self.shadows.stand_ins[passed[0].op] = op
+            outputs = [passed.pop(0) if effects.is_data(t.dtype) else t for t in outputs]
+        return outputs
+
+    def _replace(self, call: tf.Operation, outputs: list[tf.Tensor]) -> None:
+        for old, new in zip(call.outputs, outputs, strict=False):
+            self._swaps[key(old)] = new
+            _rewire_readers(old, new, old.consumers())
+
+    def close(self, gradients: Any) -> Any:
+        """Points the real ops that read shadows at the calls' outputs."""
+        ops = [op for op in self._graph.get_operations() if op not in self.shadows.calls]
+        effectful = [t for op in ops if effects.is_stateful(op.type) for t in op.inputs]
+        # TensorFlow builds gradient ops that nothing needs, and those must not keep a tensor.
+        needed = ancestry([*tensors_in(gradients, self._graph), *effectful])
+        running = {
+            op
+            for op in ops
+            if op in needed
+            or effects.is_stateful(op.type)
+            or private.creation_index(op) < self._first_new
+        }
+        readers = {
+            (op, index): [reader for reader in op.outputs[index].consumers() if reader in running]
+            for op, index in self._origins
+        }
+        returned = {key(tensor) for tensor in tensors_in(gradients, self._graph)}
+        wanted = {s: origin for s, origin in self._origins.items() if readers[s] or s in returned}
+        real = _expose(wanted)
+        for (op, index), tensor in real.items():
+            _rewire_readers(op.outputs[index], tensor, readers[op, index])
+        exposed = set(map(key, real.values()))
+        for call in dict.fromkeys(self.shadows.calls.values()):
+            used = {
+                i
+                for i in range(len(call.outputs))
+                if (call, i) in exposed or call.outputs[i].consumers()
+            }
+            private.call_function(
+                call, _trimmed(call, used.union(range(private.visible_outputs(call))))
+            )
+        return _map_tensors(
+            lambda t: real.get(key(t), t) if tf.is_symbolic_tensor(t) else t, gradients
+        )
+
+
+def _expose(wanted: dict[Key, tuple[Calls, tf.Tensor]]) -> dict[Key, tf.Tensor]:
+    """Has each call return the tensors wanted from it, from the innermost calls outwards."""
+    for depth in range(max((len(calls) for calls, _ in wanted.values()), default=0), 0, -1):
+        by_call: dict[tf.Operation, list[Key]] = defaultdict(list)
+        for shadow, (calls, _) in wanted.items():
+            if len(calls) == depth:
+                by_call[calls[-1]].append(shadow)
+        for call, shadows in by_call.items():
+            outputs = private.add_call_outputs(call, [wanted[shadow][1] for shadow in shadows])
+            for shadow, output in zip(shadows, outputs, strict=True):
+                wanted[shadow] = wanted[shadow][0][:-1], output
+    return {shadow: tensor for shadow, (_, tensor) in wanted.items()}
+
+
+def _trimmed(call: tf.Operation, used: set[int]) -> Any:
+    """The call's function, returning scalars for all but the `used` outputs.
+
+    A call holds all its outputs until it ends, read or not. Other calls share the function's
+    graph, so it is changed only while the new function is made from it.
+    """
+    body = inline.body_of(call)
+    outputs = list(body.outputs)
+    returned = {key(outputs[index]) for index in used}
+    with contextlib.ExitStack() as undo, body.as_default():
+        for inner in filter(inline.is_inlinable, body.get_operations()):
+            inner_used = {
+                i for i, t in enumerate(inner.outputs) if key(t) in returned or t.consumers()
+            }
+            undo.callback(private.call_function, inner, private.called_function(inner))
+            private.call_function(inner, _trimmed(inner, inner_used))
+        undo.callback(setattr, body, "outputs", body.outputs)
+        body.outputs = [
+            tensor if index in used or not effects.is_data(tensor.dtype) else _dummy(tensor)
+            for index, tensor in enumerate(outputs[: len(call.outputs)])
+        ]
+        return private.define_function(body)
+
+
+def _rewire_readers(old: tf.Tensor, new: tf.Tensor, readers: Sequence[tf.Operation]) -> None:
+    for op in readers:
+        for index, tensor in enumerate(op.inputs):
+            if tensor is old:
+                private.rewire(op, index, new)
+
+
+def _map_tensors(function: Any, structure: Any) -> Any:
+    return tf.nest.map_structure(function, structure, expand_composites=True)
+
+
+def _dummy(like: tf.Tensor, name: str = "unused") -> tf.Tensor:
+    """A tensor of the same type and static shape that takes no memory, and is never used."""
+    if effects.is_data(like.dtype) or like.dtype == tf.string:
+        scalar = tf.zeros([], like.dtype)
+    else:
+        scalar = tf.raw_ops.FakeParam(dtype=like.dtype, shape=[])
+    dummy = tf.raw_ops.PlaceholderWithDefault(input=scalar, shape=None, name=name)
+    dummy.set_shape(like.shape)
+    return dummy

@@ -1,0 +1,74 @@
+"""Replays a function's ops in the current graph, with the functions that it calls flattened."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tensorflow as tf
+
+from .. import _op_types
+from . import functions, private
+from .buffers import Key, key
+from .step import inputs_first
+
+# Compiled functions, and those that Grappler may swap for another implementation, stay whole.
+_KEEP_WHOLE = ("_XlaMustCompile", "_noinline", "api_implements", "_implements")
+
+Calls = tuple[tf.Operation, ...]
+# Gets an op, its new inputs and the calls that lead to it, outermost first. Returns its outputs.
+Emit = Callable[[tf.Operation, list[tf.Tensor], Calls], Sequence[tf.Tensor]]
+
+
+def body_of(call: tf.Operation) -> tf.Graph:
+    return private.called_function(call).graph
+
+
+def is_inlinable(op: tf.Operation) -> bool:
+    if op.type not in _op_types.CALLS:
+        return False
+    attributes = private.called_function(op).cached_definition.attr
+    return not any(
+        name in attributes and (attributes[name].b or not attributes[name].HasField("b"))
+        for name in _KEEP_WHOLE
+    )
+
+
+def inlined_name(op: tf.Operation, calls: Calls) -> str:
+    # TensorFlow inlines the call as well, under its bare name, and would confuse the two.
+    return "".join(f"{call.name}_inlined/" for call in calls) + op.name
+
+
+def copy(op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> Sequence[tf.Tensor]:
+    """Emits the op as it is. `tf.function` puts the effects in order again."""
+    graph = tf.compat.v1.get_default_graph()
+    for name in functions.callees(op):
+        private.share_function(op.graph, graph, name)
+    with graph.device(next((call.device for call in reversed(calls) if call.device), "")):
+        made = private.copy_op(op, inputs, graph, inlined_name(op, calls))
+    for original, output in zip(op.outputs, made.outputs, strict=True):
+        output.set_shape(original.shape)
+        private.copy_handle_data(original, output)
+    return list(made.outputs)
+
+
+def replay(
+    body: tf.Graph, inputs: Sequence[tf.Tensor], emit: Emit = copy, calls: Calls = ()
+) -> list[tf.Tensor]:
+    """Returns what stands for `body.outputs`."""
+    values: dict[Key, tf.Tensor] = dict(zip(map(key, body.inputs), inputs, strict=True))
+    arguments = {tensor.op for tensor in body.inputs}
+    for op in inputs_first(body.get_operations(), lambda tensor: True):
+        if op in arguments or op.type == "NoOp":
+            continue
+        given = [values[key(tensor)] for tensor in op.inputs]
+        if is_inlinable(op):
+            outputs: Sequence[tf.Tensor] = replay(body_of(op), given, emit, (*calls, op))
+        else:
+            outputs = emit(op, given, calls)
+        if op.type == "IdentityN" and outputs[0].op.type == "IdentityN":
+            private.redirect_gradient(outputs[0].op, partial(_counterpart, values))
+        values.update(zip(map(key, op.outputs), outputs, strict=False))
+    return [values[key(tensor)] for tensor in body.outputs]
+
+
+def _counterpart(values: dict[Key, tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+    return values.get(key(tensor), tensor) if tf.is_symbolic_tensor(tensor) else tensor

@@ -1,0 +1,124 @@
+"""One step of a loop, traced once, which can be run with its effects or replayed without them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from . import effects, inline
+from .buffers import Key, key
+from .region import is_differentiable
+from .step import inputs_first
+
+_READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
+
+# A draw is as large as an activation. Its seed is two numbers, so the seed is what is kept.
+_SEEDED = {
+    "RandomUniform": "StatelessRandomUniform",
+    "RandomStandardNormal": "StatelessRandomNormal",
+    "TruncatedNormal": "StatelessTruncatedNormal",
+}
+
+
+class LoopStep:
+    def __init__(self, fn: Callable[..., list[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> None:
+        traced = tf.function(fn).get_concrete_function(*specs)
+
+        def flat(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            graph = tf.compat.v1.get_default_graph()
+            captures = [graph.capture(tensor) for tensor in traced.captured_inputs]
+            return inline.replay(traced.graph, [*inputs, *captures], _with_seed)
+
+        # Nested functions are flattened, so that every effect is an op of this one graph.
+        self._traces = traced, tf.function(flat, autograph=False).get_concrete_function(*specs)
+        self._body = body = self._traces[1].graph
+        self._captures = list(self._traces[1].captured_inputs)
+        self.output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in body.outputs]
+
+        variables = {id(variable.handle): variable for variable in traced.variables}
+        trained: dict[tf.Operation, str] = {}
+        self._constant: set[tf.Operation] = set()
+        self.constants: list[tf.Tensor] = []
+        """What the step captures, with the variables that it only reads as values."""
+        for outer, inner in zip(self._captures, body.inputs[len(specs) :], strict=True):
+            variable = variables.get(id(outer))
+            if variable is not None and all(op.type in _READS for op in inner.consumers()):
+                self._constant.add(inner.op)
+                outer = tf.convert_to_tensor(variable)
+            elif variable is not None and variable.trainable and is_differentiable(variable):
+                trained[inner.op] = variable.name
+            self.constants.append(outer)
+
+        needed = inputs_first([t.op for t in body.outputs], lambda t: not self._is_effect(t.op))
+        self._needed = set(needed)
+        self._records = list(
+            {key(t): t for op in needed for t in op.inputs if self._is_effect(t.op)}.values()
+        )
+        self.record_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._records]
+        for op in (tensor.op for tensor in self._records):
+            if name := next((trained[t.op] for t in op.inputs if t.op in trained), None):
+                raise _cannot_replay(
+                    f"it changes the trainable {name!r}, or reads it in control flow"
+                )
+            if any(is_differentiable(t) and t.op.type != "Const" for t in op.inputs) and any(
+                map(is_differentiable, op.outputs)
+            ):
+                raise _cannot_replay(f"gradients would pass through the stateful op {op.name!r}")
+
+    def run(self, inputs: list[Any], constants: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The outputs, and the records: the results of effects that a replay needs."""
+        made: dict[Key, tf.Tensor] = {}
+
+        def emit(op: tf.Operation, given: list[tf.Tensor], calls: inline.Calls) -> list[tf.Tensor]:
+            outputs = self._emit(op, given)
+            made.update(zip(map(key, op.outputs), outputs, strict=True))
+            return outputs
+
+        outputs = inline.replay(self._body, [*inputs, *constants], emit)
+        return outputs, [made[key(tensor)] for tensor in self._records]
+
+    def replay(self, inputs: list[Any], constants: list[Any], records: list[Any]) -> list[Any]:
+        recorded = dict(zip(map(key, self._records), records, strict=True))
+
+        def emit(op: tf.Operation, given: list[tf.Tensor], calls: inline.Calls) -> list[Any]:
+            if op in self._needed:
+                return self._emit(op, given)
+            return [recorded.get(key(tensor)) for tensor in op.outputs]
+
+        return inline.replay(self._body, [*inputs, *constants], emit)
+
+    def _reads_constant(self, op: tf.Operation) -> bool:
+        return op.type in _READS and op.inputs[0].op in self._constant
+
+    def _is_effect(self, op: tf.Operation) -> bool:
+        return effects.is_stateful(op.type) and not self._reads_constant(op)
+
+    def _emit(self, op: tf.Operation, given: list[tf.Tensor]) -> list[tf.Tensor]:
+        if not self._reads_constant(op):
+            return list(inline.copy(op, given, ()))
+        if op.type == "ResourceGather":
+            return [tf.gather(*given, batch_dims=op.get_attr("batch_dims"))]
+        return [
+            given[0] if op.type == "ReadVariableOp" else tf.shape(given[0], op.outputs[0].dtype)
+        ]
+
+
+def _with_seed(
+    op: tf.Operation, inputs: list[tf.Tensor], calls: inline.Calls
+) -> Sequence[tf.Tensor]:
+    if op.type not in _SEEDED:
+        return inline.copy(op, inputs, calls)
+    seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
+    seed = tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, **seeds)
+    draw = getattr(tf.raw_ops, _SEEDED[op.type])(
+        shape=inputs[0], seed=seed, dtype=op.outputs[0].dtype
+    )
+    draw.set_shape(op.outputs[0].shape)
+    return [draw]
+
+
+def _cannot_replay(reason: str) -> ValueError:
+    return ValueError(
+        f"scan cannot replay this step: {reason}. Move that out of fn, or use tf.while_loop with "
+        "memory_saving_gradients.checkpoint round the rest of the step."
+    )

@@ -1,0 +1,150 @@
+"""`scan`, against `tf.scan` and Python loops."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import WIDTH, assert_same, compare, data, loss_of, weights
+
+import memory_saving_gradients as msg
+
+MODES = {"eager": lambda step: step, "function": tf.function, "xla": tf.function(jit_compile=True)}
+
+
+def sequence(length, rows=4):
+    return tf.constant(np.random.default_rng(2).normal(size=(length, rows, WIDTH)), tf.float32)
+
+
+def unrolled(fn, carry, xs):
+    ys = []
+    for at in range(tf.nest.flatten(xs)[0].shape[0]):
+        carry, y = fn(carry, tf.nest.map_structure(lambda x, at=at: x[at], xs))
+        ys.append(y)
+    return carry, tf.nest.map_structure(lambda *parts: tf.stack(parts), *ys)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_long_loop_saves(mode):
+    (w,), xs, init = weights(1), sequence(400, 1), tf.constant(data(512))
+
+    def cell(h, x):
+        return tf.tanh(h @ w * 0.8 + x) * 0.5 + 0.5 * tf.sin(h)
+
+    def step_of(fold):
+        def step(init, xs):
+            with tf.GradientTape() as tape:
+                loss = loss_of(fold(init, xs))
+            return tape.gradient(loss, w)
+
+        return lambda run=MODES[mode](step): run(init, xs)  # noqa: B008
+
+    def stock(init, xs):
+        step = lambda at, h: (at + 1, cell(h, xs[at]))  # noqa: E731
+        return tf.while_loop(lambda at, _: at < 400, step, (0, init), maximum_iterations=400)[1]
+
+    ours = step_of(lambda init, xs: msg.scan(lambda h, x: (cell(h, x), None), init, xs)[0])
+    compare(step_of(stock), ours, saves=6)
+
+
+def nested_problem(loop):
+    (w, unused), table = weights(2), tf.Variable(data(5))
+    dense = keras.layers.Dense(WIDTH, "swish", kernel_initializer="identity")
+    dense.build((4, WIDTH))
+    inner = tf.function(lambda h: h @ w)
+
+    def step(xs):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            captured = tf.sin(w[0])
+
+            def cell(carry, x):
+                h = tf.tanh(inner(carry["h"]) + dense(x[0]) + captured + tf.gather(table, x[1]))
+                return {"h": h, "count": carry["count"] + 1}, (h * 2, tf.argmax(h, 1), tf.cos(h))
+
+            init = {"h": tf.ones((4, WIDTH)) * w[1], "count": tf.constant(0)}
+            ids = tf.range(tf.shape(xs)[0]) % 5
+            ids.set_shape(xs.shape[:1])
+            carry, ys = loop(cell, init, (xs, ids))
+            loss = tf.reduce_sum(carry["h"] ** 2) + tf.reduce_sum(ys[0] ** 2)
+        slopes = tape.gradient(loss, [xs, w, table, unused, *dense.trainable_variables])
+        return loss, ys[2], [None if g is None else tf.convert_to_tensor(g) for g in slopes]
+
+    return step
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_nested_carries_stacked_outputs_and_captures_match_a_python_loop(mode):
+    xs = sequence(11)
+    assert_same(MODES[mode](nested_problem(msg.scan))(xs), nested_problem(unrolled)(xs))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_one_trace_serves_every_length(jit_compile):
+    step = tf.function(
+        nested_problem(msg.scan), [tf.TensorSpec((None, 4, WIDTH))], jit_compile=jit_compile
+    )
+    for length in (1, 7):
+        assert_same(step(sequence(length)), nested_problem(unrolled)(sequence(length)))
+    if not jit_compile:
+        _, ys, slopes = step(sequence(0))
+        assert ys.shape == slopes[0].shape == (0, 4, WIDTH) and np.any(slopes[1])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_steps_return_the_initial_carry(mode):
+    @MODES[mode]
+    def step(init, xs):
+        with tf.GradientTape() as tape:
+            tape.watch(init)
+            carry, ys = msg.scan(lambda h, x: (h * x, h), init, xs)
+        return carry, ys, tape.gradient(carry, init)
+
+    carry, ys, slope = step(tf.constant([3.0]), tf.zeros((0, 1)))
+    assert (carry.numpy(), ys.shape, slope.numpy()) == (3, (0, 1), 1)
+
+
+def test_the_graph_does_not_grow_with_the_length():
+    def size(length):
+        traced = tf.function(nested_problem(msg.scan)).get_concrete_function(sequence(length))
+        return sum(
+            len(function.node_def) for function in traced.graph.as_graph_def().library.function
+        )
+
+    assert size(10) == size(1000)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", ["tensorflow", "keras"])
+def test_dropout_is_replayed_and_effects_happen_once_a_step(mode, kind):
+    counter, layer = tf.Variable(0.0), keras.layers.Dropout(0.5, seed=1)
+
+    def cell(total, x):
+        counter.assign_add(1)
+        y = tf.nn.dropout(x, 0.5) if kind == "tensorflow" else layer(x, training=True)
+        return total + y * x, y
+
+    @MODES[mode]
+    def step(xs):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            total, ys = msg.scan(cell, tf.zeros((4, WIDTH)), xs)
+        return ys, tape.gradient(total, xs)
+
+    ys, slope = step(sequence(10))
+    np.testing.assert_allclose(slope, 2 * ys, rtol=1e-5)
+    assert counter.numpy() == 10 and len({mask.tobytes() for mask in ys.numpy() == 0}) == 10
+
+
+@pytest.mark.parametrize(
+    ("fn", "xs", "message"),
+    [
+        (lambda h, x: h, tf.ones((3, 2)), r"must return \(carry, y\)"),
+        (lambda h, x: (tf.tile(h, [2]), x), tf.ones((3, 2)), r"float32\(2,\), not float32\(4,\)"),
+        (lambda h, x: (h, x), (tf.ones(3), tf.ones(4)), "one length"),
+        (lambda h, x: (h, x), 1.0, "first axis"),
+        (lambda h, x: (tf.py_function(tf.sin, [h], tf.float32), x), tf.ones(3), "stateful op"),
+    ],
+)
+def test_wrong_input_is_refused(fn, xs, message):
+    with pytest.raises(ValueError, match=message):
+        msg.scan(fn, tf.ones(2), xs)
