@@ -26,7 +26,7 @@ class Candidate:
     name: str
     step: Callable[[], Any]
     build_seconds: float
-    """Of the call that builds the backward graph."""
+    """Processor time of the call that builds the backward graph."""
     peak: int
     estimate: int | None
 
@@ -40,9 +40,9 @@ def traced(
     @tf.function(autograph=False)
     def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
         value = loss(inputs, labels)
-        start = time.perf_counter()
+        start = time.thread_time()
         result = gradients(value, work.model.trainable_variables)
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.thread_time() - start)
         return result
 
     peak = measure.working_memory(lambda: step(work.inputs, work.labels))

@@ -36,7 +36,7 @@ def make_step(model: keras.Sequential, checkpoints: str) -> Callable[..., Any]:
             return loss, tf.gradients(loss, model.trainable_variables)
         return loss, msg.gradients(loss, model.trainable_variables, checkpoints=checkpoints)
 
-    return step  # type: ignore[no-any-return]
+    return step
 
 
 def scaled(pixels: Any) -> tf.Tensor:

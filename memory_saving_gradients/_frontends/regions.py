@@ -33,7 +33,8 @@ def checkpoint(fn: Callable[..., Any] | None = None, *, policy: Policy | None = 
     if not (is_keras(fn, "Layer") or isinstance(fn, tf.Module)):
         return _region(fn, policy)
     method = "call" if is_keras(fn, "Layer") else "__call__"
-    twin: Any = object.__new__(_twin_class(fn.__class__, method))
+    kind: Any = fn.__class__
+    twin: Any = object.__new__(_twin_class(kind, method))
     object.__setattr__(twin, "__dict__", vars(fn))
     object.__setattr__(twin, "_as_region", _region(getattr(fn, method), policy))
     object.__setattr__(twin, "_twin_of", lambda: fn)

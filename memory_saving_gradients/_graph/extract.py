@@ -75,7 +75,8 @@ class _Extractor:
                 self._numbers[op, index] = len(self._numbers)
 
     def run(self) -> Extraction:
-        step, ops, described = self._step, [], []
+        step, described = self._step, []
+        ops: list[tf.Operation] = []
         forward = set(step.forward)
         # For an op outside the problem, the last op inside it that it depends on.
         latest: dict[tf.Operation, int] = {}

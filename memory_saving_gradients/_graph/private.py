@@ -192,7 +192,7 @@ def converted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_jit_compiled(function: Any) -> bool | None:
-    return function._jit_compile  # type: ignore[no-any-return]
+    return function._jit_compile
 
 
 def is_recording() -> bool:

@@ -85,7 +85,7 @@ def find_step(
     ops = sorted(ancestors, key=lambda op: (place[op], private.creation_index(op)))
     number = {op: index for index, op in enumerate(ops)}
     new = next((i for i, op in enumerate(ops) if place[op] >= first_new), len(ops))
-    dag = nx.DiGraph()
+    dag: nx.DiGraph[int] = nx.DiGraph()
     dag.add_nodes_from(range(len(ops)))
     dag.add_edges_from(
         (number[parent], index)

@@ -71,5 +71,5 @@ class MinCut:
             for op, outputs in enumerate(problem.droppable)
             if problem.prices[op] > 0 and (size := sum(problem.sizes[t] for t in outputs))
         ]
-        prices = np.geomspace(min(ratios) / 2, max(ratios) * 2, rungs) if ratios else []
+        prices = np.geomspace(min(ratios) / 2, max(ratios) * 2, rungs).tolist() if ratios else []
         return [*(self.solve(price) for price in prices), self.leanest()]
