@@ -95,9 +95,9 @@ def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
     graph._add_function_recursive(source._get_function(name))
 
 
-def set_callee(call: tf.Operation, function: Any) -> None:
-    function.add_to_graph(call.graph)
-    call._set_func_attr("f", function.name)
+def set_callee(call: tf.Operation, concrete: Any) -> None:
+    concrete.add_to_graph(call.graph)
+    call._set_func_attr("f", concrete.name)
 
 
 def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -128,9 +128,9 @@ def define_function(body: tf.Graph) -> Any:
     return atomic_function.from_func_graph(f"{body.name}_kept_{ops.uid()}", body, {})
 
 
-def call_function(call: tf.Operation, function: Any) -> None:
-    call.graph._add_function_recursive(function)
-    call._set_func_attr("f", function.name)
+def call_function(call: tf.Operation, atomic: Any) -> None:
+    call.graph._add_function_recursive(atomic)
+    call._set_func_attr("f", atomic.name)
 
 
 def called_function(call: tf.Operation) -> Any:

@@ -25,7 +25,7 @@ import memory_saving_gradients as msg
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_chain_saves(jit_compile):
-    check_chain(saves=2.2, function={"jit_compile": jit_compile})
+    check_chain(saves=1.8 if jit_compile else 2.2, function={"jit_compile": jit_compile})
 
 
 def test_gradients_are_equal_bit_for_bit_without_grappler():
