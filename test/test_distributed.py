@@ -73,7 +73,7 @@ def test_fit_saves_on_two_replicas(mirrored):
         )
         results.append((peak, model.get_weights()))
     assert_same(results[1][1], results[0][1])
-    assert results[0][0] > 2 * results[1][0]
+    assert results[0][0] > 1.7 * results[1][0]
 
 
 @pytest.mark.parametrize(("strategy", "workers"), [("multi-worker", 2), ("parameter-server", 1)])

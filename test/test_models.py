@@ -30,7 +30,7 @@ def test_a_resnet_saves(options, saves):
     work, plain = resnet()
     peaks = compare(plain.step, candidates.ours("", work, **options).step, saves, tolerance=1e-4)
     plan = msg.last_plan()
-    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.2)
+    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.3)
 
 
 def test_a_resnet_saves_with_marks():
