@@ -13,13 +13,13 @@ import memory_saving_gradients as settings
 
 from .. import policies
 from .._graph import private
-from .._graph.calls import opened_calls, tensors_in
+from .._graph.calls import opened_calls
 from .._graph.checkpoints import Selection, select
 from .._graph.describe import describe
 from .._graph.extract import Extraction, extract
 from .._graph.rewrite import rewrite
 from .._graph.shapes import Shape, infer_shapes, resolve_hints
-from .._graph.step import Step, find_step
+from .._graph.step import Step, find_step, tensors_in
 from .._options import Budget, Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule

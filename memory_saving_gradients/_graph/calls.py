@@ -18,7 +18,7 @@ import tensorflow as tf
 from . import effects, inline, private
 from .buffers import Key, key
 from .inline import Calls
-from .step import Shadows, ancestry
+from .step import Shadows, ancestry, tensors_in
 
 
 @dataclass
@@ -28,11 +28,6 @@ class Opened:
     swapped: Callable[[Any], Any] = lambda structure: structure
     """Replaces the calls' outputs with their shadows."""
     shadows: Shadows = field(default_factory=Shadows)
-
-
-def tensors_in(structure: Any, graph: tf.Graph) -> list[tf.Tensor]:
-    parts = tf.nest.flatten(structure, expand_composites=True)
-    return [part for part in parts if tf.is_symbolic_tensor(part) and part.graph is graph]
 
 
 @contextlib.contextmanager

@@ -61,8 +61,8 @@ class _Extractor:
         self._step, self._shapes, self._selection, self._options = step, shapes, selection, options
         self._least_elements = least_elements if selection.is_automatic else 0
         self._buffers = Buffers(step, shapes)
-        self._real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
-        self._contents = functions.look_inside(self._real, shapes.batch)
+        real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
+        self._contents = functions.look_inside(real, shapes.batch)
         self._verdicts = ask_policy(
             options.policy, [o for o in step.forward if o not in step.early]
         )

@@ -12,7 +12,7 @@ from . import effects, private
 from .buffers import Key, key
 from .gates import Gate, needs_data_gates
 from .rewrite import SCOPE
-from .step import inputs_first
+from .step import inputs_first, tensors_in
 from .verdicts import ask_policy, shape_arithmetic
 
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
@@ -80,7 +80,7 @@ class _Region:
                 return private.partial_gradients(ys, self.inputs, seeds, self._graph)
         start = private.next_creation_index(graph)
         gradients = private.partial_gradients(ys, self.inputs, seeds, graph)
-        parts = [t for t in tf.nest.flatten(gradients, expand_composites=True) if t is not None]
+        parts = tensors_in(gradients, graph)
         new = [t.op for t in parts if private.creation_index(t.op) >= start]
         for op in inputs_first(new, lambda tensor: private.creation_index(tensor.op) >= start):
             if effects.is_orderable(op) and (op.type not in _op_types.SHAPES or op.control_inputs):

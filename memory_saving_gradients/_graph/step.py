@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import networkx as nx
 import tensorflow as tf
@@ -36,6 +37,11 @@ class Step:
     """The gradients of the losses, where the backward pass starts."""
     results: Sequence[tf.Tensor]
     shadows: Shadows
+
+
+def tensors_in(structure: Any, graph: tf.Graph) -> list[tf.Tensor]:
+    parts = tf.nest.flatten(structure, expand_composites=True)
+    return [part for part in parts if tf.is_symbolic_tensor(part) and part.graph is graph]
 
 
 def parents(op: tf.Operation) -> list[tf.Operation]:
