@@ -82,7 +82,8 @@ class _Opener:
         specs = [tf.TensorSpec(None, tensor.dtype) for tensor in call.inputs]
         types = [tensor.dtype for tensor in call.outputs]
         idle = tf.function(lambda *inputs: [tf.zeros([], t) for t in types], autograph=False)
-        private.set_callee(call, idle.get_concrete_function(*specs))
+        body = idle.get_concrete_function(*specs).graph
+        private.call_function(call, private.define_function(body))
         for index, tensor in enumerate(call.inputs):
             if effects.is_data(tensor.dtype):
                 private.rewire(call, index, _dummy(tensor))
@@ -125,7 +126,7 @@ class _Opener:
     def _replace(self, call: tf.Operation, outputs: list[tf.Tensor]) -> None:
         for old, new in zip(call.outputs, outputs, strict=False):
             self._swaps[key(old)] = new
-            _rewire_readers(old, new, old.consumers())
+            private.rewire_readers(old, new, old.consumers())
 
     def close(self, gradients: Any) -> Any:
         """Points the real ops that read shadows at the calls' outputs."""
@@ -148,7 +149,7 @@ class _Opener:
         wanted = {s: origin for s, origin in self._origins.items() if readers[s] or s in returned}
         real = _expose(wanted)
         for (op, index), tensor in real.items():
-            _rewire_readers(op.outputs[index], tensor, readers[op, index])
+            private.rewire_readers(op.outputs[index], tensor, readers[op, index])
         exposed = set(map(key, real.values()))
         for call in dict.fromkeys(self.shadows.calls.values()):
             used = {
@@ -200,13 +201,6 @@ def _trimmed(call: tf.Operation, used: set[int]) -> Any:
             for index, tensor in enumerate(outputs[: len(call.outputs)])
         ]
         return private.define_function(body)
-
-
-def _rewire_readers(old: tf.Tensor, new: tf.Tensor, readers: Sequence[tf.Operation]) -> None:
-    for op in readers:
-        for index, tensor in enumerate(op.inputs):
-            if tensor is old:
-                private.rewire(op, index, new)
 
 
 def _map_tensors(function: Any, structure: Any) -> Any:

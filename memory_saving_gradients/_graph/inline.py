@@ -45,7 +45,6 @@ def copy(op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> Sequence[tf
     with graph.device(next((call.device for call in reversed(calls) if call.device), "")):
         made = private.copy_op(op, inputs, graph, inlined_name(op, calls))
     for original, output in zip(op.outputs, made.outputs, strict=True):
-        output.set_shape(original.shape)
         private.copy_handle_data(original, output)
     return list(made.outputs)
 

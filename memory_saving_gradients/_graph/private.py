@@ -32,6 +32,13 @@ def rewire(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
 
+def rewire_readers(old: tf.Tensor, new: tf.Tensor, readers: Sequence[tf.Operation]) -> None:
+    for op in readers:
+        for index, tensor in enumerate(op.inputs):
+            if tensor is old:
+                rewire(op, index, new)
+
+
 def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_input(before)
 
@@ -48,7 +55,7 @@ def next_creation_index(graph: tf.Graph) -> int:
 def copy_op(
     op: tf.Operation, inputs: Sequence[tf.Tensor], graph: tf.Graph, name: str
 ) -> tf.Operation:
-    """A twin of `op` in `graph`, on the same device, without its control inputs."""
+    """A twin of `op` in `graph`, with its device and shapes, and without its control inputs."""
     attrs = dict(op.node_def.attr)
     if graph is not op.graph:
         attrs.pop("_class", None)  # It names ops of the other graph, to colocate with.
@@ -57,6 +64,8 @@ def copy_op(
     if copy.device != op.device and (op.device or graph is op.graph):
         copy._set_device(op.device)
     copy._gradient_function = op._gradient_function
+    for original, output in zip(op.outputs, copy.outputs, strict=True):
+        output.set_shape(original.shape)
     return copy
 
 
@@ -87,17 +96,16 @@ def compiled_by_xla(graph: tf.Graph) -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
+def is_call(op: tf.Operation) -> bool:
+    return bool(gradients_util._IsPartitionedCall(op) or op.graph._is_function(op.type))
+
+
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
     return graph._get_function(name).graph
 
 
 def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
     graph._add_function_recursive(source._get_function(name))
-
-
-def set_callee(call: tf.Operation, concrete: Any) -> None:
-    concrete.add_to_graph(call.graph)
-    call._set_func_attr("f", concrete.name)
 
 
 def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -53,6 +53,7 @@ class _Region:
         )
         entering = {key(t): t for op in ops for t in op.inputs if self._is_outside(t)}.values()
         self.inputs = [t for t in entering if is_differentiable(t) or t.dtype == tf.resource]
+        self._stops = [_stop(tensor, ops) for tensor in self.inputs]
         self._dropped = _choose_dropped(ops, policy)
 
     def _is_outside(self, tensor: tf.Tensor) -> bool:
@@ -77,9 +78,9 @@ class _Region:
             # The backward pass of a function or a loop is a graph of its own. What it captures
             # becomes an output of the forward one for good, so it must capture no original.
             with private.intercepting_captures(graph, replay.of):
-                return private.partial_gradients(ys, self.inputs, seeds, self._graph)
+                return private.partial_gradients(ys, self._stops, seeds, self._graph)
         start = private.next_creation_index(graph)
-        gradients = private.partial_gradients(ys, self.inputs, seeds, graph)
+        gradients = private.partial_gradients(ys, self._stops, seeds, graph)
         parts = tensors_in(gradients, graph)
         new = [t.op for t in parts if private.creation_index(t.op) >= start]
         for op in inputs_first(new, lambda tensor: private.creation_index(tensor.op) >= start):
@@ -88,6 +89,15 @@ class _Region:
                     if (copy := replay.of(tensor)) is not tensor:
                         private.rewire(op, index, copy)
         return gradients
+
+
+def _stop(tensor: tf.Tensor, ops: list[tf.Operation]) -> tf.Tensor:
+    """Where the region's gradient ends for this input. TensorFlow cannot stop at a call."""
+    if not private.is_call(tensor.op):
+        return tensor
+    passed = tf.identity(tensor)
+    private.rewire_readers(tensor, passed, ops)
+    return passed
 
 
 def _choose_dropped(ops: list[tf.Operation], policy: Policy | None) -> set[tf.Operation]:
@@ -157,9 +167,7 @@ class _Replay:
                     copy = self._gate.copy(op, inputs, large[:1], op.name)
                 if op.type == "IdentityN" and op.graph is not graph:
                     private.redirect_gradient(copy, partial(self._reachable, graph, op.graph))
-                for original, output in zip(op.outputs, copy.outputs, strict=True):
-                    output.set_shape(original.shape)
-                    self._copies[key(original)] = output
+                self._copies.update(zip(map(key, op.outputs), copy.outputs, strict=True))
         return self._copies[key(tensor)]
 
     def _reachable(self, backward: tf.Graph, forward: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:

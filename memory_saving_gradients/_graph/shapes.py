@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .. import _op_types
-from . import effects, private
+from . import effects, functions, private
 from .step import Step
 
 Shape = tuple[int, ...]
@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 _ASSUMED_BATCH = 32
 _ASSUMED_LENGTH = 128
 _AMPLE_BYTES = 2**30
+_NOT_REPLAYED = functions.OPAQUE | _op_types.V1_CONTROL_FLOW
 
 
 def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[str, Shape]:
@@ -109,8 +110,7 @@ class Shapes:
         self._shapes[op], self._twins[op] = [], []
         outputs = []
         for tensor, twin in zip(op.outputs, twins or [None] * len(op.outputs), strict=True):
-            agrees = twin is not None and twin.shape.is_compatible_with(tensor.shape)
-            partial = twin.shape.merge_with(tensor.shape) if agrees else tensor.shape
+            partial = tensor.shape if twin is None else twin.shape
             shape = self._hints.get(tensor.name)
             if shape is None and partial.is_fully_defined():
                 shape = tuple(partial.as_list())
@@ -126,16 +126,13 @@ class Shapes:
                 ):
                     self.assumed[tensor.name] = shape
             self._shapes[op].append(shape or ())
-            if not (agrees and twin.shape == shape):
+            if twin is None or twin.shape != shape:
                 twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
             outputs.append(twin)
         self._twins[op] = outputs
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
-        families = (
-            _op_types.CALLS | _op_types.LOOPS | _op_types.BRANCHES | _op_types.V1_CONTROL_FLOW
-        )
-        if op.type in families or not all(effects.is_data(t.dtype) for t in op.inputs):
+        if op.type in _NOT_REPLAYED or not all(effects.is_data(t.dtype) for t in op.inputs):
             return None
         try:
             return list(

@@ -72,6 +72,19 @@ def test_regions_save(mode):
     check_region(mode, in_sixes(ws), ws)
 
 
+@modes
+def test_a_region_that_reads_a_calls_result_and_its_argument_counts_each_once(mode):
+    ws = weights()
+    call = tf.function(lambda x: tf.sin(x))
+
+    def forward(wrap, x):
+        for start in range(0, len(ws), 12):
+            x = wrap(lambda a, b, ws: chain(a * b, ws))(call(x), x, ws[start : start + 12])
+        return x
+
+    check_region(mode, forward, ws, saves=1.3)
+
+
 def test_regions_save_in_a_session():
     def build(wrap):
         def gradients(x):
