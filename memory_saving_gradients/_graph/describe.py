@@ -90,14 +90,10 @@ def _at_peak(
         tensor = int(trace.tensor[buffer])
         if problem.producer[tensor] >= problem.forward:
             role = "gradient"
+        elif buffer != tensor:
+            role = "copy"
         else:
-            role = (
-                "copy"
-                if buffer != tensor
-                else "checkpoint"
-                if tensor in checkpoints
-                else "activation"
-            )
+            role = "checkpoint" if tensor in checkpoints else "activation"
         alive.append(_info(extraction, extraction.tensors[tensor], role))
     op = trace.steps[step]
     if scratch := problem.ops[op].scratch:
@@ -141,9 +137,16 @@ def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
             "Write loops with scan, and put checkpoint inside calls and conds. These are opaque, "
             f"and keep all that they need: {named}{more}."
         )
-    nested = functions.look_inside(dict.fromkeys(shadows.calls.values()), 1) or extraction.contents
+    # An opened call's count covers the loops inside it, whose shadows are among the contents too.
+    nested = functions.look_inside(dict.fromkeys(shadows.calls.values()), 1)
+    graph = extraction.step.graph
+    nested |= {
+        op: contents
+        for op, contents in extraction.contents.items()
+        if op.graph is graph and op not in shadows.calls
+    }
     if marks := sum(contents.marks for contents in nested.values()):
-        notes.append(f"{marks} marks inside a nested function, cond or loop were not used.")
-    if needs_data_gates(extraction.step.graph):
+        notes.append(f"Marks inside a nested function, cond or loop were not used: {marks}.")
+    if needs_data_gates(graph):
         notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
     return notes
