@@ -33,6 +33,12 @@ MAYBE_VIEWS = _family("BroadcastTo Mean Sum Tile")
 # Grappler regroups these to bring constants together: (a * b) * c may become a * (b * c).
 REGROUPED = (_family("Div Mul RealDiv"), _family("Add AddV2 Sub"))
 
+DRAWS = _family(
+    "StatelessRandomNormal StatelessRandomNormalV2 StatelessRandomUniform StatelessRandomUniformV2 "
+    "StatelessRandomUniformInt StatelessRandomUniformIntV2 StatelessRandomUniformFullInt "
+    "StatelessRandomUniformFullIntV2 StatelessTruncatedNormal StatelessTruncatedNormalV2"
+)
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.

@@ -30,6 +30,11 @@ class Gate:
         with graph.control_dependencies([] if positions else self._after):
             return private.copy_op(op, gated, graph, name)
 
+    def hold(self, op: tf.Operation) -> None:
+        """Makes `op` itself wait here, through one of its inputs."""
+        for index in _gateable(op):
+            private.rewire(op, index, self._pass(op.inputs[index]))
+
     def _pass(self, tensor: tf.Tensor) -> tf.Tensor:
         key = tensor.op, tensor.value_index
         if key not in self._passed:
@@ -47,7 +52,8 @@ class Gate:
         if self._open is None:
             tensors = [t for x in self._after for t in getattr(x, "outputs", [x])[:1]]
             samples = [_sample(tensor) for tensor in tensors if effects.is_data(tensor.dtype)]
-            total = tf.add_n(samples or [tf.zeros([])])
+            # XLA copies cheap ops into their readers, which would then hold the sampled tensors.
+            total = tf.tanh(tf.add_n(samples or [tf.zeros([])]))
             self._open = tf.logical_or(tf.equal(total, total), tf.math.is_nan(total))
         return self._open
 

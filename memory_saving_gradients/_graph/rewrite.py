@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from .. import _op_types
 from .._planner.ordering import Schedule
 from . import private
 from .buffers import Key, key
@@ -43,8 +44,7 @@ class _Rewriter:
                     if new is not old:
                         private.rewire(op, index, new)
             self._ops.append(op)
-        if not self._by_data:
-            self._order()
+        self._order()
 
     def _order(self) -> None:
         steps, forward = self._trace.steps, self._trace.problem.forward
@@ -55,8 +55,13 @@ class _Rewriter:
             before, op = self._ops[earlier], self._ops[step]
             # A Session may have run the forward ops already, and then they cannot be changed.
             may_change = step >= forward or self._graph.building_function
-            if may_change and before not in shadows and op not in shadows:
+            if not may_change or before in shadows or op in shadows:
+                continue
+            if not self._by_data:
                 private.add_control_input(op, before)
+            elif op.type in _op_types.DRAWS and step < forward:
+                # XLA would draw every dropout's noise at the start, and hold it.
+                self._gate(earlier).hold(op)
 
     def _copy(self, step: int, op: tf.Operation) -> tf.Operation:
         extraction = self._extraction
@@ -78,7 +83,6 @@ class _Rewriter:
         if not self._graph.building_function:
             # A value fed for it would reach the loss and not the gradients.
             self._graph.prevent_feeding(original)
-        copy.set_shape(original.shape)
         return copy
 
     def _gate(self, step: int) -> Gate:

@@ -28,6 +28,15 @@ def test_a_chain_saves(jit_compile):
     check_chain(saves=1.8 if jit_compile else 2.2, function={"jit_compile": jit_compile})
 
 
+def test_under_xla_dropout_noise_is_not_all_drawn_at_the_start():
+    seed = tf.Variable([1, 2])
+
+    def dropout(index, x):
+        return tf.nn.experimental.stateless_dropout(x, 0.1, seed + index)
+
+    check_chain(dropout, saves=3.0, function={"jit_compile": True})
+
+
 def test_gradients_are_equal_bit_for_bit_without_grappler():
     ws, x = weights(), tf.constant(data())
     with without_grappler():
