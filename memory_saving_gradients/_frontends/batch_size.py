@@ -15,7 +15,7 @@ from .core import BELOW_FLOOR, BelowFloorError
 from .tape import GradientTape
 
 # A heap that is nearly full has no free block left that is large enough.
-_USABLE = 0.88
+_USABLE = 0.85
 _LARGEST = 2**24
 
 
