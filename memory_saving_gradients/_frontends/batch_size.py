@@ -11,7 +11,7 @@ from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_bytes, parse
 from .._report.plan import Plan, last_plan, remember
 from .._report.units import format_bytes
 from ..policies import Policy
-from .core import BELOW_FLOOR, BelowFloorError
+from .choice import BELOW_FLOOR, BelowFloorError
 from .tape import GradientTape
 
 # A heap that is nearly full has no free block left that is large enough.

@@ -38,11 +38,9 @@ class _Rewriter:
             if step >= forward > number:
                 op = self._copy(step, op)
             elif step >= forward:
-                for index, (old, new) in enumerate(
-                    zip(op.inputs, self._inputs(step, op), strict=True)
-                ):
-                    if new is not old:
-                        private.rewire(op, index, new)
+                for index, tensor in enumerate(self._inputs(step, op)):
+                    if tensor is not op.inputs[index]:
+                        private.rewire(op, index, tensor)
             self._ops.append(op)
         self._order()
 

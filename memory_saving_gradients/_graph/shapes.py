@@ -101,43 +101,41 @@ class Shapes:
         return math.prod(self.of(tensor))
 
     def bytes(self, tensor: tf.Tensor) -> int:
-        return (
-            self.elements(tensor) * int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
-        )
+        width = int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
+        return self.elements(tensor) * width
 
     def _infer(self, op: tf.Operation) -> None:
-        twins = self._replay(op)
-        self._shapes[op], self._twins[op] = [], []
-        outputs = []
-        for tensor, twin in zip(op.outputs, twins or [None] * len(op.outputs), strict=True):
-            partial = tensor.shape if twin is None else twin.shape
-            shape = self._hints.get(tensor.name)
-            if shape is None and partial.is_fully_defined():
-                shape = tuple(partial.as_list())
-            elif effects.is_data(tensor.dtype):
-                shape = self._guess(op, partial) if shape is None else shape
-                # Data enters a step through placeholders, iterators, queues and optionals, which
-                # tf.distribute unpacks in a cond.
-                is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
-                if (
-                    is_entry
-                    or (op.type in _op_types.BRANCHES and not self.assumed)
-                    or tensor.name in self._hints
-                ):
-                    self.assumed[tensor.name] = shape
-            self._shapes[op].append(shape or ())
+        twins = self._replay(op) or [None] * len(op.outputs)
+        shapes, outputs = [], []
+        for tensor, twin in zip(op.outputs, twins, strict=True):
+            shape = self._complete(tensor, tensor.shape if twin is None else twin.shape)
             if twin is None or twin.shape != shape:
                 twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
+            shapes.append(shape or ())
             outputs.append(twin)
-        self._twins[op] = outputs
+        self._shapes[op], self._twins[op] = shapes, outputs
+
+    def _complete(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
+        """The tensor's full shape: hinted, inferred, or else guessed. A handle may have none."""
+        op, hint = tensor.op, self._hints.get(tensor.name)
+        if hint is None and partial.is_fully_defined():
+            return tuple(partial.as_list())
+        if not effects.is_data(tensor.dtype):
+            return hint
+        shape = self._guess(op, partial) if hint is None else hint
+        # Data enters a step through placeholders, iterators, queues and optionals, which
+        # tf.distribute unpacks in a cond.
+        is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
+        if is_entry or hint is not None or (op.type in _op_types.BRANCHES and not self.assumed):
+            self.assumed[tensor.name] = shape
+        return shape
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
         if op.type in _NOT_REPLAYED or not all(effects.is_data(t.dtype) for t in op.inputs):
             return None
         try:
-            return list(
-                private.copy_op(op, [*map(self._twin, op.inputs)], self._scratch, "twin").outputs
-            )
+            inputs = [self._twin(tensor) for tensor in op.inputs]
+            return list(private.copy_op(op, inputs, self._scratch, "twin").outputs)
         except (ValueError, TypeError, tf.errors.OpError):
             # An assumed size does not suit this op. Its own static shape is the best there is.
             return None
