@@ -1,45 +1,35 @@
 """How the benchmarks and the tests measure memory and time. Import it before TensorFlow."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-# Only this CPU allocator keeps a count, and oneDNN would bypass it.
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+from examples import counting  # isort: skip
 
 import numpy as np
 import tensorflow as tf
 
 MIB = 2**20
 
+device = cache(counting.reserve)
+"""The device to measure, made ready on the first call."""
 
-@cache
-def device() -> str:
-    """The device to measure, made ready on the first call."""
-    if tf.config.list_physical_devices("GPU"):
-        return "GPU:0"
-    # One large region, never touched. Otherwise each large buffer gets a region of its own,
-    # rounded up to a power of two.
-    cap = int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", 8192))
-    tf.raw_ops.Empty(shape=[min(cap - 4, 8192), MIB], dtype=tf.uint8, init=False)
-    return "CPU:0"
+
+def peak_of(step: Callable[[], Any]) -> int:
+    """The most that one step holds, beyond what was held before it."""
+    where = device()
+    tf.config.experimental.reset_memory_stats(where)
+    before = tf.config.experimental.get_memory_info(where)["current"]
+    step()
+    return int(tf.config.experimental.get_memory_info(where)["peak"] - before)
 
 
 def working_memory(step: Callable[[], Any], runs: int = 3) -> int:
-    """The worst peak of several steps, beyond what was held before, after one step to warm up."""
-    where, peaks = device(), []
-    step()
-    for _ in range(runs):
-        tf.config.experimental.reset_memory_stats(where)
-        before = tf.config.experimental.get_memory_info(where)["current"]
-        step()
-        peaks.append(tf.config.experimental.get_memory_info(where)["peak"] - before)
-    return int(max(peaks))
+    """The worst peak of several steps, after one step to warm up."""
+    peaks = [peak_of(step) for _ in range(1 + runs)]
+    return max(peaks[1:])
 
 
 def step_seconds(steps: Sequence[Callable[[], Any]], rounds: int) -> list[list[float]]:

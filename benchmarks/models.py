@@ -1,5 +1,6 @@
 """The models that the benchmarks and the tests train."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -142,8 +143,10 @@ def by_name(name: str) -> Workload:
     keras.utils.set_random_seed(0)
     if name in _NAMED:
         return _NAMED[name]()
-    family, numbers = name.split("-")
-    size, batch = map(int, numbers.split("x"))
+    match = re.fullmatch(r"(\w+)-(\d+)x(\d+)", name)
+    if not match or match[1] not in ("resnet", "gpt", *dir(keras.applications)):
+        raise ValueError(f"There is no model {name!r}. Try resnet-56x64, gpt-12x8 or unet.")
+    family, size, batch = match[1], int(match[2]), int(match[3])
     if family in ("resnet", "gpt"):
         return workload(resnet(size) if family == "resnet" else gpt(size), batch)
     return workload(application(family, size), batch)

@@ -98,8 +98,9 @@ def _steps(model: Any, inputs: Any, labels: Any) -> Iterator[tuple[str, Callable
     placements = {n: step_of(lambda x, n=n: segmented(x, n)) for n in (1, 2, 3)}  # type: ignore[misc]
     best = min(placements, key=lambda n: _peak(placements[n]))
     yield f"checkpoint, every {best}", placements[best]
-    for budget in (0.5, 0.25, 0.1):
-        # The budget belongs to the partitioner. This backend runs it without generating kernels.
+    for budget in (1.0, 0.5, 0.25, 0.1):
+        # The budget belongs to the partitioner. This backend runs it without generating kernels,
+        # and a budget of 1 shows what the backend itself costs.
         torch._dynamo.reset()
         torch._functorch.config.activation_memory_budget = budget
         yield (

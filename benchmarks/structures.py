@@ -57,10 +57,11 @@ def replicas(_: int) -> Iterator[Row]:
         with strategy.scope():
             work = models.by_name("resnet-32x128")
             switch(work.model).compile("sgd", keras.losses.SparseCategoricalCrossentropy(True))
-        field.append(candidates.measured(label, partial(_fit, work)))
+        field.append(candidates.measured(label, partial(_fit, work, work.model.get_weights())))
     yield from candidates.compare("resnet-32x128, two replicas", field, [], rounds=0)
 
 
-def _fit(work: models.Workload) -> Any:
+def _fit(work: models.Workload, start: list[Any]) -> Any:
+    work.model.set_weights(start)
     work.model.fit(work.inputs, work.labels, len(work.labels), shuffle=False, verbose=0)
     return work.model.get_weights()

@@ -10,11 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# These must precede TensorFlow. Only this CPU allocator keeps a count, and oneDNN bypasses it.
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import counting  # isort: skip
 
 import numpy as np
 import tensorflow as tf
@@ -70,6 +68,7 @@ def keras_fit(strategy: Any, model: Any, ours: bool) -> Callable[[], Any]:
 
 def peak_meter() -> Iterator[int]:
     """Yields this process's working memory since the last time."""
+    counting.reserve()
     while True:
         tf.config.experimental.reset_memory_stats("CPU:0")
         before = tf.config.experimental.get_memory_info("CPU:0")["current"]

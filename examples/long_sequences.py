@@ -4,11 +4,9 @@ The task is to report the value that the marked steps of a noisy sequence repeat
 """
 
 import argparse
-import os
 from typing import Any
 
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+import counting  # isort: skip
 
 import keras
 import tensorflow as tf
@@ -22,6 +20,7 @@ parser.add_argument("--length", type=int, default=1000)
 parser.add_argument("--steps", type=int, default=40)
 options = parser.parse_args()
 
+counting.reserve()
 keras.utils.set_random_seed(0)
 cell, head = keras.layers.GRUCell(WIDTH), keras.layers.Dense(1)
 cell.build((BATCH, 2))

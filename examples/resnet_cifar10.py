@@ -1,24 +1,19 @@
 """Trains a ResNet with memory-saving gradients, and compares a step with a plain one."""
 
 import argparse
-import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
+import counting  # isort: skip
+
 import images
-import numpy as np
-from tqdm import trange
-
-# These must precede TensorFlow. Only this CPU allocator keeps a count, and oneDNN bypasses it.
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
 import keras
+import numpy as np
 import tensorflow as tf
 from resnet import resnet
+from tqdm import trange
 
 import memory_saving_gradients as msg
 
@@ -88,10 +83,8 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.batch_size, options.steps) < 1:
         parser.error("--batch-size and --steps must be at least 1")
-    if not tf.config.list_physical_devices("GPU"):
-        # Reserves address space in one piece, or large tensors are rounded up to powers of two.
-        tf.raw_ops.Empty(shape=[2048, 2**20], dtype=tf.uint8, init=False)
 
+    counting.reserve()
     keras.utils.set_random_seed(0)
     try:
         training, (test_pixels, test_labels) = images.load(options.data)
