@@ -15,9 +15,12 @@ SUITES = {
     "fit": "ways_in.fit",
     "tape": "ways_in.tape",
     "regions": "ways_in.regions",
+    "estimates": "forecasts.estimates",
+    "largest-batch": "forecasts.largest_batch",
     "loops": "structures.loops",
     "nested": "structures.nested",
     "replicas": "structures.replicas",
+    "gpt2": "published.gpt2",
     "pytorch": "pytorch.frontier",
 }
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -14,6 +16,7 @@ import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state, working_memory
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
 
@@ -144,3 +147,23 @@ def python(*args, cwd=ROOT, check=True, **variables):
 
 def script(code, **kwargs):
     return python("-c", textwrap.dedent(code), **kwargs).stdout
+
+
+def code_blocks(page):
+    """The page's fenced blocks, as pairs of language and text."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def manual_commands():
+    blocks = [text for page in PAGES for kind, text in code_blocks(page) if kind == "sh"]
+    return [
+        c.removeprefix(".venv/bin/") for text in blocks for c in re.split(r" && |\n", text) if c
+    ]
+
+
+def documented(start, *flags, **kwargs):
+    """Runs the manual's one command that starts so, with `flags` added to override its own."""
+    (command,) = {command for command in manual_commands() if command.startswith(start)}
+    settings, _, args = command.partition("python ")
+    variables = dict(setting.split("=") for setting in settings.split())
+    return python(*shlex.split(args), *flags, **{**variables, **kwargs})
