@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support import python
+from support import documented, python
 
 TRAINING = """
 import os, sys
@@ -28,13 +28,16 @@ def command(folder, *args):
 def test_an_unchanged_script_saves_and_gets_its_plan_and_page(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     _, plain_peak, expected = python("train.py", cwd=tmp_path).stdout.split()
-    for verb in ("run", "profile"):
-        done = command(tmp_path, verb, "--memory-budget", "50%", "train.py")
+    for start in (
+        "python -m memory_saving_gradients run",
+        "python -m memory_saving_gradients profile",
+    ):
+        done = documented(start, cwd=tmp_path)
         in_time, peak, norm = done.stdout.split()
         assert in_time == "True" and int(peak) < 0.53 * int(plain_peak)
         assert float(norm) == pytest.approx(float(expected), rel=1e-5)
         assert "Estimated peak" in done.stderr
-        assert (tmp_path / "memory_profile.html").exists() == (verb == "profile")
+        assert (tmp_path / "memory_profile.html").exists() == start.endswith("profile")
     page = (tmp_path / "memory_profile.html").read_text()
     assert "plain, estimated" in page and "measured, /" in page
 

@@ -12,8 +12,8 @@ from support import (
     chain,
     compare,
     data,
+    documented,
     loss_of,
-    python,
     weights,
     working_memory,
 )
@@ -76,9 +76,16 @@ def test_fit_saves_on_two_replicas(mirrored):
     assert results[0][0] > 1.7 * results[1][0]
 
 
-@pytest.mark.parametrize(("strategy", "workers"), [("multi-worker", 2), ("parameter-server", 1)])
-def test_every_worker_of_a_cluster_saves_with_one_plan(strategy, workers):
-    output = python("examples/local_cluster.py", "--strategy", strategy).stdout
+@pytest.mark.parametrize(
+    ("command", "workers"),
+    [
+        ("python examples/local_cluster.py --strategy multi-worker", 2),
+        ("python examples/local_cluster.py --strategy parameter-server", 1),
+    ],
+    ids=["multi-worker", "parameter-server"],
+)
+def test_every_worker_of_a_cluster_saves_with_one_plan(command, workers):
+    output = documented(command).stdout
     pattern = r"(\w+): plain (\S+) MiB, rewritten (\S+) MiB, (\d+) ops recomputed, weights differ by (\S+)"
     rows = re.findall(pattern, output)
     assert len(rows) == 2 * workers and len({(row[0], row[3]) for row in rows}) == 2

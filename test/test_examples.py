@@ -3,7 +3,7 @@ import re
 import keras
 import numpy as np
 import pytest
-from support import python
+from support import documented, python
 
 from examples import images
 
@@ -45,10 +45,18 @@ def test_cifar10_comes_through_keras(monkeypatch):
 
 
 def test_the_resnet_example_learns_digits_in_less_memory():
-    output = python("examples/resnet_cifar10.py", "--depth", 14, "--steps", 40).stdout
+    output = documented(
+        "python examples/resnet_cifar10.py --data digits", "--depth=14", "--steps=40"
+    ).stdout
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 50
     plain, ours = map(float, re.findall(r"([\d.]+) MiB", output))
     assert plain > 1.4 * ours
+
+
+def test_the_resnet_example_trains_on_a_folder(folder):
+    flags = "--depth=8", "--steps=2", "--batch-size=4", "--data", folder
+    output = documented("python examples/resnet_cifar10.py --depth 56", *flags).stdout
+    assert "on 20 images" in output
 
 
 @pytest.mark.parametrize("name", ["keras_fit", "gradient_tape"])

@@ -34,7 +34,7 @@ def test_under_xla_dropout_noise_is_not_all_drawn_at_the_start():
     def dropout(index, x):
         return tf.nn.experimental.stateless_dropout(x, 0.1, seed + index)
 
-    check_chain(dropout, saves=3.0, function={"jit_compile": True})
+    check_chain(dropout, saves=3.5, function={"jit_compile": True})
 
 
 def test_gradients_are_equal_bit_for_bit_without_grappler():
