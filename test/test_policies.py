@@ -4,7 +4,7 @@ import re
 
 import pytest
 import tensorflow as tf
-from support import ACTIVATION, chain_plan, check_chain, every
+from support import ACTIVATION, chain_plan, check_chain, every, plan_of
 
 import memory_saving_gradients as msg
 from memory_saving_gradients import CheckpointPolicy, policies
@@ -57,6 +57,14 @@ def test_below_the_floor_a_share_warns_and_bytes_fail():
     with pytest.raises(ValueError, match=f"{floor.peak_bytes} bytes"):
         chain_plan(memory_budget="1MiB")
     assert chain_plan(memory_budget=floor.peak_bytes).peak_bytes == floor.peak_bytes
+
+
+def test_where_nothing_can_be_saved_the_floor_is_the_plain_peak():
+    def step(x):
+        return msg.gradients(tf.reduce_sum(tf.tanh(x)), x, memory_budget=1024)
+
+    with pytest.raises(ValueError, match="100% of the plain peak"):
+        plan_of(step)
 
 
 def test_a_budget_keeps_marks_and_needs_none():

@@ -37,7 +37,8 @@ def choose(
         trace = search.within_budget(problem, limit * _SAFETY - problem.slack)
         chosen = ordering.schedule(trace, limit * _SAFETY)
         if chosen.peak > limit and budget.amount:
-            _report_floor(budget, chosen.peak, plain.peak, selection, options)
+            floor = chosen.peak if forced else min(chosen.peak, plain.peak)
+            _report_floor(budget, floor, plain.peak, selection, options)
     elif selection.is_automatic:
         chosen = ordering.schedule(search.lowest_peak(problem), 0)
     elif selection.tensors:
