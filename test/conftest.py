@@ -17,3 +17,9 @@ def autograph_leaves_the_library_alone(caplog):
     yield
     messages = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
     assert not [m for m in messages if "AutoGraph could not transform" in m and "<lambda>" not in m]
+
+
+@pytest.fixture(scope="session")
+def mirrored():
+    """The process's one strategy. A second would reuse its collectives' keys, and abort them."""
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

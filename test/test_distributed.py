@@ -21,11 +21,6 @@ from support import (
 import memory_saving_gradients as msg
 
 
-@pytest.fixture(scope="module")
-def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
 def logical_cpus_are_measured():
     return not tf.config.list_physical_devices("GPU")
 

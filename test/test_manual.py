@@ -23,7 +23,8 @@ def run(page, blocks, names):
 
 
 @pytest.fixture
-def names(tmp_path, monkeypatch):
+def names(tmp_path, monkeypatch, mirrored):
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: mirrored)
     monkeypatch.chdir(tmp_path)
     defined = {"__name__": __name__}
     run(START, python_blocks(START)[:1], defined)

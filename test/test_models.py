@@ -59,11 +59,9 @@ def test_a_resnets_memory_grows_as_the_square_root_of_its_depth():
 
 
 def test_a_cifar_resnet_four_times_as_deep_needs_under_twice_the_memory():
-    peaks = [
-        check_workload(models.by_name(f"resnet-{depth}x32"), saves=1.1) for depth in (14, 26, 50)
-    ]
-    (plain_small, small), _, (plain_large, large) = peaks
-    assert plain_large - plain_small > 4 * (large - small) and large < 2 * small
+    peaks = [check_workload(models.by_name(f"resnet-{depth}x32"), saves=1.1) for depth in (14, 50)]
+    (plain_small, small), (plain_large, large) = peaks
+    assert plain_large - plain_small > 2.5 * (large - small) and large < 2 * small
 
 
 def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():

@@ -61,7 +61,7 @@ def test_below_the_floor_a_share_warns_and_bytes_fail():
 
 def test_where_nothing_can_be_saved_the_floor_is_the_plain_peak():
     def step(x):
-        return msg.gradients(tf.reduce_sum(tf.tanh(x)), x, memory_budget=1024)
+        return msg.gradients(tf.reduce_sum(x), x, memory_budget=1024)
 
     with pytest.raises(ValueError, match="100% of the plain peak"):
         plan_of(step)

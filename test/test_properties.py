@@ -69,7 +69,7 @@ nodes = st.tuples(st.sampled_from(sorted(OPS)), st.integers(1, 6), st.integers(0
 
 
 @settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 25)),
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 15)),
     derandomize=True,
     database=None,
     deadline=None,

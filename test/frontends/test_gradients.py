@@ -251,7 +251,8 @@ def test_complex_chains_with_ffts_save(dtype, jit_compile):
             z = z + 0.01 * z * tf.math.conj(z)
         return gradients(loss_of(tf.abs(z) - 1), phases)
 
-    check(step, data(1024), saves=1.8, function={"jit_compile": jit_compile})
+    # Under 32,768 elements an FFT runs in one thread. Two larger ones can deadlock XLA on two cores.
+    check(step, data(1000), saves=1.8, function={"jit_compile": jit_compile})
 
 
 def test_copies_stay_on_their_originals_devices():
