@@ -22,14 +22,14 @@ def depth(rows: Rows, path: Path) -> None:
 
 
 def frontier(tensorflow: Rows, pytorch: Rows, path: Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
     series = [
         ("memory_budget", tensorflow, ("plain", "budget"), "o-"),
         ('"memory"', tensorflow, ('"memory"',), "D"),
         ('"speed"', tensorflow, ('"speed"',), "s"),
         ("tf.recompute_grad", tensorflow, ("tf.recompute_grad",), "X"),
         ("keras.remat", tensorflow, ("keras.remat",), "P"),
-        ("PyTorch budget", pytorch, ("budget",), "^--"),
+        ("PyTorch budget, with its backend's cost", pytorch, ("budget",), "^--"),
         ("PyTorch checkpoint", pytorch, ("checkpoint",), "v"),
     ]
     names = list(dict.fromkeys(row["model"] for row in tensorflow))
@@ -40,5 +40,5 @@ def frontier(tensorflow: Rows, pytorch: Rows, path: Path) -> None:
                 ax.plot(*zip(*points, strict=True), style, label=label)
         ax.set(title=name, xlabel="peak, as a share of the framework's plain step", xlim=0)
         ax.set(ylabel="time over the plain step's")
-    ax.legend()
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=100)
