@@ -19,11 +19,9 @@ device = cache(counting.reserve)
 
 def peak_of(step: Callable[[], Any]) -> int:
     """The most that one step holds, beyond what was held before it."""
-    where = device()
-    tf.config.experimental.reset_memory_stats(where)
-    before = tf.config.experimental.get_memory_info(where)["current"]
+    peak = counting.meter(device())
     step()
-    return int(tf.config.experimental.get_memory_info(where)["peak"] - before)
+    return peak()
 
 
 def working_memory(step: Callable[[], Any], runs: int = 3) -> int:

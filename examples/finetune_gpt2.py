@@ -110,11 +110,9 @@ def measured_step(
 ) -> tuple[float, int, float]:
     """Trains on a batch. Returns the loss, the working memory and the seconds."""
     model.reset_metrics()
-    tf.config.experimental.reset_memory_stats(device)
-    before, start = tf.config.experimental.get_memory_info(device)["current"], time.perf_counter()
+    peak, start = counting.meter(device), time.perf_counter()
     loss = float(model.train_on_batch(*batch))
-    peak = tf.config.experimental.get_memory_info(device)["peak"] - before
-    return loss, peak, time.perf_counter() - start
+    return loss, peak(), time.perf_counter() - start
 
 
 def summary(name: str, steps: list[tuple[float, int, float]]) -> str:

@@ -67,13 +67,11 @@ def keras_fit(strategy: Any, model: Any, ours: bool) -> Callable[[], Any]:
 
 
 def peak_meter() -> Iterator[int]:
-    """Yields this process's working memory since the last time."""
-    counting.reserve()
+    """One `next` starts a count of this process's working memory, and the following one ends it."""
     while True:
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        peak = counting.meter("CPU:0")
         yield 0
-        yield tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+        yield peak()
 
 
 def train(strategy: Any, meter: Iterator[int], name: str, **model_options: Any) -> None:
@@ -153,9 +151,11 @@ def run_task(strategy: str) -> None:
     if strategy == "multi-worker":
         name = f"worker {resolver.task_id}"
         mirrored = tf.distribute.MultiWorkerMirroredStrategy()
+        counting.reserve()
         train(mirrored, peak_meter(), name, words=100, synchronized=True)
         return
     server = tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, 0, protocol="grpc")
+    counting.reserve()
     for _, peak in zip(sys.stdin, peak_meter(), strict=False):
         print(peak, flush=True)
     os._exit(0 if server else 1)  # A server cannot be stopped.

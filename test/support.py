@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from allocator import working_memory
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, gradient_error, same_state, working_memory
+from benchmarks.measure import MIB, gradient_error, same_state
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,15 +3,15 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
+from allocator import in_use
 from support import chain, compare, data, loss_of, weights
 
 import memory_saving_gradients as msg
-from benchmarks.measure import device
 
 
 def held():
     gc.collect()
-    return tf.config.experimental.get_memory_info(device())["current"]
+    return in_use()
 
 
 def test_five_hundred_steps_hold_no_more_than_one():

@@ -8,11 +8,12 @@ import warnings
 
 import numpy as np
 import tensorflow as tf
+from allocator import working_memory
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import memory_saving_gradients as msg
-from benchmarks.measure import gradient_error, working_memory
+from benchmarks.measure import gradient_error
 from memory_saving_gradients import CheckpointPolicy, policies
 
 ROWS, WIDTH = 1024, 16

@@ -19,7 +19,7 @@ from support import (
 )
 
 import memory_saving_gradients as msg
-from benchmarks.measure import device
+from benchmarks.measure import device, peak_of
 
 
 def step_of(tape_class):
@@ -59,14 +59,7 @@ def test_the_peak_is_the_allocators_and_the_tensors_add_up_to_it(way):
     }[way]()
     run()
     counted = []
-
-    def counting():
-        tf.config.experimental.reset_memory_stats(device())
-        before = tf.config.experimental.get_memory_info(device())["current"]
-        run()
-        counted.append(tf.config.experimental.get_memory_info(device())["peak"] - before)
-
-    profile = msg.profile(counting)
+    profile = msg.profile(lambda: counted.append(peak_of(run)))
     assert profile.peak_bytes == pytest.approx(counted[-1], rel=0.02)
     assert (
         profile.peak_bytes == max(profile.devices.values()) == max(b for _, b in profile.timeline)
@@ -119,7 +112,7 @@ def test_the_largest_batch_trains_under_a_cap_and_a_third_more_does_not():
     output = script(
         """
         from support import *
-        from benchmarks.measure import device
+        from benchmarks.measure import device, peak_of
         device()
         ws = weights()
         loss = lambda x: loss_of(chain(x, ws))

@@ -1,0 +1,38 @@
+"""Counts a step's memory so that the count does not depend on which tests ran before."""
+
+import tensorflow as tf
+
+from benchmarks.measure import device, peak_of
+
+
+def in_use():
+    return tf.config.experimental.get_memory_info(device())["current"]
+
+
+def untouched(size):
+    with tf.device(device()):
+        return tf.raw_ops.Empty(shape=[size], dtype=tf.uint8, init=False)
+
+
+def fill_holes():
+    """Returns tensors that take up the gaps between live buffers.
+
+    The allocator hands out a gap whole, and counts it whole, if it is under twice the size asked
+    for. XLA asks for one buffer a step, so one gap can double its count.
+    """
+    fillers = []
+    for size in (2**power - 256 for power in range(27, 13, -1)):
+        while True:
+            before, filler = in_use(), untouched(size)
+            if in_use() - before <= size:
+                del filler
+                break
+            fillers.append(filler)
+    return fillers
+
+
+def working_memory(step, runs=3):
+    """The worst peak of several steps, after one step to warm up."""
+    step()
+    _fillers = fill_holes()
+    return max(peak_of(step) for _ in range(runs))
