@@ -7,4 +7,4 @@ cd "$(dirname "$0")"
 venv=${VENV:-.venv-test${TENSORFLOW:-}}
 [ -x "$venv/bin/python" ] || python3 -m venv "$venv"
 "$venv/bin/python" -m pip install --quiet -e ".[test]" ${TENSORFLOW:+"tensorflow==$TENSORFLOW.*"}
-exec "$venv/bin/python" -m pytest -n 2 --dist loadfile "$@"
+exec "$venv/bin/python" -m pytest -n 2 --dist worksteal "$@"

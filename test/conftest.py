@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -10,6 +11,11 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 measure.device()
+
+
+def pytest_collection_finish():
+    """Tracing collects garbage often, and each full pass would walk every imported module."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
