@@ -31,8 +31,17 @@ def fill_holes():
     return fillers
 
 
-def working_memory(step, runs=3):
-    """The worst peak of several steps, after one step to warm up."""
+def peaks(step, runs):
+    """The peaks of several steps, after one step to warm up."""
     step()
     _fillers = fill_holes()
-    return max(peak_of(step) for _ in range(runs))
+    return [peak_of(step) for _ in range(runs)]
+
+
+def working_memory(step, runs=3):
+    return max(peaks(step, runs))
+
+
+def least_memory(step):
+    """The lower of two peaks: the allocator's rounding and a stalled thread only ever add."""
+    return min(peaks(step, 2))

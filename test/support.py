@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from allocator import working_memory
+from allocator import least_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state
@@ -66,9 +66,7 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5):
     restore()
     assert_same(ours(), expected, tolerance)
     del expected
-    # The allocator's rounding only ever adds, and at these small sizes it can add a fifth.
-    plain_peak = working_memory(stock, runs=1)
-    peak = min(working_memory(ours, runs=1) for _ in range(2))
+    plain_peak, peak = least_memory(stock), least_memory(ours)
     assert plain_peak >= saves * peak, f"{plain_peak / MIB:.1f} MiB -> {peak / MIB:.1f} MiB"
     return plain_peak, peak
 

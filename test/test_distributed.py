@@ -5,6 +5,7 @@ import re
 import keras
 import pytest
 import tensorflow as tf
+from allocator import working_memory
 from support import (
     ROWS,
     WIDTH,
@@ -15,7 +16,6 @@ from support import (
     documented,
     loss_of,
     weights,
-    working_memory,
 )
 
 import memory_saving_gradients as msg

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from support import ROWS, WIDTH, assert_same, data, script, working_memory
+from allocator import working_memory
+from support import ROWS, WIDTH, assert_same, data, script
 
 import memory_saving_gradients as msg
 

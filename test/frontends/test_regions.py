@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from allocator import least_memory
 from support import (
     ROWS,
     WIDTH,
@@ -19,7 +20,6 @@ from support import (
     session_step,
     v1_weights,
     weights,
-    working_memory,
 )
 
 import memory_saving_gradients as msg
@@ -285,9 +285,7 @@ def test_layers_save_under_a_plain_fit(k):
         ]
         model = k.Sequential([k.Input((WIDTH,)), *map(wrap, blocks)])
         model.compile("sgd", "mse")
-        peak = working_memory(
-            lambda model=model: model.fit(x, x, ROWS, shuffle=False, verbose=0), runs=1
-        )
+        peak = least_memory(lambda model=model: model.fit(x, x, ROWS, shuffle=False, verbose=0))
         results.append((peak, model.get_weights()))
     assert_same(results[1][1], results[0][1])
     assert results[0][0] > 1.8 * results[1][0]

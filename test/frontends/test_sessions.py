@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import tensorflow as tf
+from allocator import working_memory
 from support import (
     DEPTH,
     chain,
@@ -16,7 +17,6 @@ from support import (
     session_step,
     v1_weights,
     weights,
-    working_memory,
 )
 from tensorflow.python.ops import gradients as gradients_module
 
