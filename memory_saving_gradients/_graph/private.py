@@ -43,6 +43,16 @@ def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_input(before)
 
 
+def set_control_inputs(op: tf.Operation, before: Sequence[tf.Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(before)
+
+
+def when_traced(callback: Callable[[], None]) -> None:
+    """Calls back when the function that is being traced has all its ops."""
+    ops.add_exit_callback_to_default_func_graph(callback)
+
+
 def creation_index(op: tf.Operation) -> int:
     return int(op._id)
 

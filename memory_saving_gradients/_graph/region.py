@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import tensorflow as tf
@@ -69,7 +70,9 @@ class _Region:
         pairs = [(y, dy) for y, dy in zip(self.outputs, incoming, strict=True) if dy is not None]
         if not pairs:
             return [None] * len(self.inputs)
-        ys, seeds = map(list, zip(*pairs, strict=True))
+        return _fenced(self.inputs, self._differentiate(*map(list, zip(*pairs, strict=True))))
+
+    def _differentiate(self, ys: list[tf.Tensor], seeds: list[Any]) -> list[Any]:
         graph = tf.compat.v1.get_default_graph()
         after = [seed.values if isinstance(seed, tf.IndexedSlices) else seed for seed in seeds]
         replay = _Replay(self._dropped, Gate(after, needs_data_gates(graph)))
@@ -89,6 +92,33 @@ class _Region:
                     if (copy := replay.of(tensor)) is not tensor:
                         private.rewire(op, index, copy)
         return gradients
+
+
+def _fenced(inputs: list[tf.Tensor], gradients: list[Any]) -> list[Any]:
+    """Holds back the gradients that flow on until those of the weights are done.
+
+    Nothing else waits for a weight's gradient, so it can fall many regions behind, and all that
+    time it holds the copies that it reads.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    if not graph.building_function:
+        return gradients
+    with graph.control_dependencies(tensors_in(gradients, graph)):
+        fence = tf.no_op("fence")
+    held = list(gradients)
+    for index, (tensor, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+        if gradient is not None and tensor.dtype != tf.resource:
+            with graph.control_dependencies([fence]), tf.device(gradient.device):
+                held[index] = tf.identity(gradient)
+
+    def release_unread() -> None:
+        """Waiting for a gradient that nothing reads, such as a frozen layer's, would compute it."""
+        is_read = [any(part.consumers() for part in tensors_in(one, graph)) for one in held]
+        read = tensors_in(list(compress(gradients, is_read)), graph)
+        private.set_control_inputs(fence, [tensor.op for tensor in read])
+
+    private.when_traced(release_unread)
+    return held
 
 
 def _stop(tensor: tf.Tensor, ops: list[tf.Operation]) -> tf.Tensor:

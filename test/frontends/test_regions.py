@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from allocator import least_memory
+from allocator import working_memory
 from support import (
     ROWS,
     WIDTH,
@@ -24,6 +24,7 @@ from support import (
 
 import memory_saving_gradients as msg
 from memory_saving_gradients import policies
+from memory_saving_gradients._graph.step import ancestry
 
 MODES = {
     "eager": lambda step: step,
@@ -131,16 +132,49 @@ def test_nested_regions_save(mode):
     check_region(mode, forward, ws)
 
 
+def looped(ws):
+    def forward(wrap, x):
+        _, y = tf.while_loop(lambda i, _: i < 8, lambda i, y: (i + 1, wrap(chain)(y, ws)), (0, x))
+        return y
+
+    return forward
+
+
 @modes
 def test_a_region_inside_a_while_loop_saves(mode):
     ws = weights(6)
+    check_region(mode, looped(ws), ws)
 
-    def forward(wrap, x):
-        return tf.while_loop(lambda i, _: i < 8, lambda i, y: (i + 1, wrap(chain)(y, ws)), (0, x))[
-            1
-        ]
 
-    check_region(mode, forward, ws)
+def test_late_weight_gradients_never_pile_up():
+    ws, x = weights(6), tf.constant(data())
+    plain_peak, _ = check_region("function", looped(ws), ws)
+    step = tf.function(taped(lambda x: looped(ws)(msg.checkpoint, x), ws))
+    assert working_memory(lambda: step(x), runs=100) < plain_peak / 2
+
+
+@pytest.mark.parametrize("wanted", [0, 6, 12])
+def test_a_region_waits_for_the_weight_gradients_that_are_read_and_no_others(wanted):
+    ws = weights(12)
+    step = tf.function(taped(lambda x: in_sixes(ws)(msg.checkpoint, x), ws[:wanted]))
+    slope, *_ = step.get_concrete_function(tf.constant(data())).outputs
+    products = [op for op in ancestry([slope]) if op.type == "MatMul"]
+    assert sum(op.get_attr("transpose_a") for op in products) == wanted
+
+
+def test_fences_and_a_plan_do_not_wait_for_each_other():
+    ws = weights()
+
+    def step(make_tape, wrap, x):
+        with make_tape() as tape:
+            loss = loss_of(chain(in_sixes(ws[12:24])(wrap, chain(x, ws[:12])), ws[24:]))
+        return tape.gradient(loss, ws)
+
+    step, x = tf.function(step), tf.constant(data())
+    compare(
+        lambda: step(tf.GradientTape, unwrapped, x),
+        lambda: step(msg.GradientTape, msg.checkpoint, x),
+    )
 
 
 @modes
@@ -285,7 +319,9 @@ def test_layers_save_under_a_plain_fit(k):
         ]
         model = k.Sequential([k.Input((WIDTH,)), *map(wrap, blocks)])
         model.compile("sgd", "mse")
-        peak = least_memory(lambda model=model: model.fit(x, x, ROWS, shuffle=False, verbose=0))
+        peak = working_memory(
+            lambda model=model: model.fit(x, x, ROWS, shuffle=False, verbose=0), runs=1
+        )
         results.append((peak, model.get_weights()))
     assert_same(results[1][1], results[0][1])
     assert results[0][0] > 1.8 * results[1][0]
