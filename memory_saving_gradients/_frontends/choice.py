@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 
 from .. import policies
 from .._graph.checkpoints import Selection
@@ -16,6 +17,8 @@ logger = logging.getLogger("memory_saving_gradients")
 # Plans aim this far under a budget. The allocator rounds kept tensors up by a few percent, and the
 # estimate of the plain peak, which a share is taken of, may be as much too high.
 _SAFETY = 0.93
+# A plan that leaves more than this share of the peak says why.
+_DISAPPOINTING = 0.9
 
 BELOW_FLOOR = "is below this step's floor"
 
@@ -45,17 +48,27 @@ def choose(
         chosen = ordering.schedule(search.between_checkpoints(problem), 0)
     else:
         chosen = plain
-    if forced or (chosen.peak < plain.peak and (len(chosen.trace.copied) or budget)):
+    if forced or (budget and chosen.peak < plain.peak):
         return chosen, []
-    reason = f"Nothing is recomputed: {_why_not(extraction, selection)}."
+    if chosen.peak >= plain.peak or not len(chosen.trace.copied):
+        chosen, outcome = plain, "Nothing is recomputed"
+    elif chosen.peak > _DISAPPOINTING * plain.peak:
+        outcome = "Little is saved"
+    else:
+        return chosen, []
+    reason = f"{outcome}: {_why_not(extraction, selection, plain.peak)}."
     logger.warning("%s See print(memory_saving_gradients.last_plan()).", reason)
-    return plain, [reason]
+    return chosen, [reason]
 
 
-def _why_not(extraction: Extraction, selection: Selection) -> str:
+def _why_not(extraction: Extraction, selection: Selection, peak: int) -> str:
     problem = extraction.problem
     if not selection.is_automatic and not selection.tensors:
         return "the loss depends on none of the checkpoints"
+    hidden = Counter({op: inside.hidden_bytes for op, inside in extraction.contents.items()})
+    if 2 * hidden.total() > peak:
+        ((op, _),) = hidden.most_common(1)
+        return f"loops or conds hold most of the peak, {op.name!r} for one, and they are opaque"
     if not problem.saved:
         return "the backward pass reads no activations"
     owners = [extraction.tensors[tensor].op for tensor in sorted(problem.saved)]
@@ -63,7 +76,7 @@ def _why_not(extraction: Extraction, selection: Selection) -> str:
         op = owners[len(owners) // 2]
         return f"no activation may be, {op.name!r} for one, as {extraction.obstacles[op]}"
     if not selection.is_automatic:
-        return 'these checkpoints do not lower the peak, though checkpoints="memory" may'
+        return 'these checkpoints leave the peak high, though checkpoints="memory" may lower it'
     return "the peak is held by gradients, scratch space or tensors that are needed together"
 
 

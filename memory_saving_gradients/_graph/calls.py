@@ -101,7 +101,6 @@ class _Opener:
                 outputs = list(inline.copy(op, inputs, calls))
             elif op.type == "ReadVariableOp":
                 outputs = [_dummy(op.outputs[0], name)]
-                self.shadows.variables[outputs[0].op] = inputs[0].op
             else:
                 outputs = self._stand_in(op, inputs, calls[0], name)
         for original, output in zip(op.outputs, outputs, strict=True):

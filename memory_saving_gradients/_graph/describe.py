@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from .. import _op_types
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.units import format_bytes
-from . import functions
+from . import costs, functions, private
 from .checkpoints import Selection
 from .extract import TOO_SMALL, Extraction
 from .gates import needs_data_gates
@@ -95,6 +96,12 @@ def _at_peak(
         else:
             role = "checkpoint" if tensor in checkpoints else "activation"
         alive.append(_info(extraction, extraction.tensors[tensor], role))
+    alive += [
+        TensorInfo(op.name, (size,), "uint8", size, "activation")
+        for op, contents in extraction.contents.items()
+        if (size := contents.hidden_bytes)
+        and costs.device_name(op.device) == extraction.devices[device]
+    ]
     op = trace.steps[step]
     if scratch := problem.ops[op].scratch:
         alive.append(TensorInfo(extraction.ops[op].name, (scratch,), "uint8", scratch, "scratch"))
@@ -114,13 +121,17 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
 
 
 def _variable_bytes(extraction: Extraction) -> int:
-    sizes, handles = {}, extraction.step.shadows.variables
-    for op in extraction.step.forward:
-        if op.type == "ReadVariableOp":
-            sizes[op.inputs[0].op] = extraction.shapes.bytes(op.outputs[0])
-        elif op.type in ("Variable", "VariableV2") or op in handles:
-            sizes[handles.get(op, op)] = extraction.shapes.bytes(op.outputs[0])
-    return sum(sizes.values())
+    """Counts handles and not reads, which a lookup lacks and a loop hides."""
+    step = extraction.step
+    passed = (tensor.op for call in set(step.shadows.calls.values()) for tensor in call.inputs)
+    sources = {op for op in (*step.forward, *passed) if op.type in _op_types.SOURCES}
+    return sum(
+        private.bytes_behind(tensor)
+        if tensor.dtype == tf.resource
+        else extraction.shapes.bytes(tensor)
+        for tensor in (op.outputs[0] for op in sources)
+        if tensor.dtype == tf.resource or private.is_reference(tensor.dtype)
+    )
 
 
 def _caveats(extraction: Extraction, trace: Trace) -> list[str]:

@@ -165,6 +165,14 @@ def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     handle_data_util.copy_handle_data(source, target)
 
 
+def bytes_behind(handle: tf.Tensor) -> int:
+    """The size of a handle's variable, or 0 if the graph does not know it."""
+    return sum(
+        (tf.TensorShape(part.shape).num_elements() or 0) * tf.as_dtype(part.dtype).size
+        for part in handle_data_util.get_resource_handle_data(handle).shape_and_type
+    )
+
+
 def identity_n(tensors: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
     """`tf.identity_n`, unseen by tapes."""
     with record.stop_recording():

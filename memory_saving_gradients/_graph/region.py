@@ -1,5 +1,6 @@
 """Gives a stretch of a graph a gradient that recomputes it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
@@ -15,6 +16,8 @@ from .gates import Gate, needs_data_gates
 from .rewrite import SCOPE
 from .step import inputs_first, tensors_in
 from .verdicts import ask_policy, shape_arithmetic
+
+logger = logging.getLogger("memory_saving_gradients")
 
 _SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 
@@ -56,6 +59,7 @@ class _Region:
         self.inputs = [t for t in entering if is_differentiable(t) or t.dtype == tf.resource]
         self._stops = [_stop(tensor, ops) for tensor in self.inputs]
         self._dropped = _choose_dropped(ops, policy)
+        self._loops = [op for op in ops if op.type in _op_types.LOOPS]
 
     def _is_outside(self, tensor: tf.Tensor) -> bool:
         op = tensor.op
@@ -70,7 +74,16 @@ class _Region:
         pairs = [(y, dy) for y, dy in zip(self.outputs, incoming, strict=True) if dy is not None]
         if not pairs:
             return [None] * len(self.inputs)
-        return _fenced(self.inputs, self._differentiate(*map(list, zip(*pairs, strict=True))))
+        widths = {loop: len(loop.outputs) for loop in self._loops}
+        gradients = self._differentiate(*map(list, zip(*pairs, strict=True)))
+        # TensorFlow gives a loop one more output for each tensor that it must keep from every step.
+        if hoarders := [loop.name for loop, width in widths.items() if len(loop.outputs) > width]:
+            logger.warning(
+                "checkpoint cannot recompute the loop %r, which keeps what its steps need. Put "
+                "checkpoint inside it, as in RNN(checkpoint(cell)), or write it with scan.",
+                hoarders[0],
+            )
+        return _fenced(self.inputs, gradients)
 
     def _differentiate(self, ys: list[tf.Tensor], seeds: list[Any]) -> list[Any]:
         graph = tf.compat.v1.get_default_graph()

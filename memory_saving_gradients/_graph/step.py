@@ -20,8 +20,6 @@ class Shadows:
     """Each shadow's call."""
     stand_ins: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     """The real op behind each shadow of one that cannot be copied."""
-    variables: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
-    """The handle behind each shadow of a variable's read."""
 
 
 @dataclass(frozen=True)

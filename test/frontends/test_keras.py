@@ -1,5 +1,7 @@
 """`enable` and `disable`, with Keras 3 and tf-keras."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -124,6 +126,53 @@ def test_train_on_batch_saves(k):
 @both
 def test_xla_saves(k):
     check_training(k, sequential, jit_compile=True, saves=1.3, tolerance=1e-4)
+
+
+def recurrent(layer):
+    """Three of `layer()`, over each row's numbers as a sequence."""
+    steps = keras.layers.Reshape((WIDTH // 4, 4))
+    layers = [layer(return_sequences=True) for _ in range(3)]
+    ends = keras.layers.Flatten(), keras.layers.Dense(WIDTH)
+    return keras.Sequential([keras.Input((WIDTH,)), steps, *layers, *ends])
+
+
+def lstm(**kwargs):
+    return keras.layers.LSTM(16, **kwargs)
+
+
+def one_batch(model):
+    model.train_on_batch(X[:ROWS], Y[:ROWS])
+
+
+def test_recurrent_layers_say_why_they_do_not_save(caplog):
+    check_training(keras, lambda k: recurrent(lstm), train=one_batch, saves=0.8)
+    assert "loops or conds hold most of the peak" in caplog.text
+    plan = msg.last_plan()
+    assert sum(row.bytes for row in plan._rows()) > 0.8 * plan.peak_bytes
+
+
+def test_unrolled_recurrent_layers_save():
+    check_training(keras, lambda k: recurrent(partial(lstm, unroll=True)), train=one_batch)
+
+
+def test_a_checkpointed_cell_saves_and_a_checkpointed_layer_warns(caplog):
+    def cell(wrap, **kwargs):
+        return keras.layers.RNN(wrap(keras.layers.LSTMCell(16)), **kwargs)
+
+    wraps = [lambda layer: layer, msg.checkpoint]
+    check_training(
+        keras,
+        lambda k: recurrent(partial(cell, wraps.pop(0))),
+        switch=lambda model: None,
+        train=one_batch,
+        saves=1.4,
+    )
+    assert "cannot recompute" not in caplog.text
+    with tf.GradientTape() as tape:
+        layer = msg.checkpoint(lstm())
+        state = layer(tf.ones((2, 3, 4)))
+    tape.gradient(state, layer.trainable_variables)
+    assert "checkpoint cannot recompute the loop" in caplog.text
 
 
 def test_gradient_accumulation_saves():

@@ -11,8 +11,9 @@ import subprocess
 import matplotlib
 import pytest
 import tensorflow as tf
-from support import WIDTH, chain_plan, every
+from support import WIDTH, chain_plan, every, plan_of
 
+import memory_saving_gradients as msg
 from memory_saving_gradients._report.tensors import TensorInfo
 
 HOSTILE = "</td><script>document.title='hacked'</script>$rows/op"
@@ -36,6 +37,21 @@ def test_what_cannot_be_recomputed_is_given_with_its_reason():
         return tf.raw_ops.RandomUniform(shape=x.shape, dtype=x.dtype) * x
 
     assert re.search(r"MiB  RandomUniform, as it is stateful", str(chain_plan(every(6, scaled))))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, w: x @ w[:WIDTH] @ w[:WIDTH],
+        lambda x, w: x * tf.gather(w, 0),
+        tf.function(lambda x, w: x @ w[:WIDTH] * tf.gather(w, 0)),
+        lambda x, w: tf.foldl(lambda y, _: y @ w[:WIDTH], tf.zeros(3), x),
+    ],
+    ids=["twice", "lookup", "call", "loop"],
+)
+def test_a_variable_counts_once_however_it_is_read(read):
+    w = tf.Variable(tf.ones((8192, WIDTH)))
+    assert "beside 1.0 MiB of" in str(plan_of(lambda x: msg.gradients(read(x, w), [w])))
 
 
 def test_a_plan_is_frozen_and_holds_no_tensors(plan):
