@@ -87,8 +87,21 @@ class _Rewriter:
         if step not in self._gates:
             losses, calls = self._extraction.step.losses, self._extraction.step.shadows.calls
             after = [self._ops[step]] if step >= 0 else [calls.get(t.op, t.op) for t in losses]
+            if self._by_data:
+                after += self._loose_ends(step)
             self._gates[step] = Gate(after, self._by_data)
         return self._gates[step]
+
+    def _loose_ends(self, step: int) -> list[tf.Operation]:
+        """The ops since the last gate that lead to no later one: mostly weights' gradients.
+
+        XLA may put them off to the end of the step, and hold all that they read until then.
+        """
+        trace = self._trace
+        start = max([trace.problem.forward - 1, *(gate for gate in self._gates if gate < step)])
+        read = {trace.birth[b] for reads in trace.reads[start + 1 : step + 1] for b in reads}
+        is_backward = trace.steps >= trace.problem.forward
+        return [self._ops[s] for s in range(start + 1, step) if is_backward[s] and s not in read]
 
     def _inputs(self, step: int, op: tf.Operation) -> list[tf.Tensor]:
         """The op's inputs, each as the schedule has it read at this step."""
