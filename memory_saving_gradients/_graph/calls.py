@@ -144,6 +144,14 @@ class _Opener:
             (op, index): [reader for reader in op.outputs[index].consumers() if reader in running]
             for op, index in self._origins
         }
+        if private.compiled_by_xla(self._graph):
+            # TensorFlow 2.16 compiles even the ops that nothing reads, so none may read a dummy.
+            readers |= {
+                key(shadow): shadow.consumers()
+                for (op, index), (_, real) in self._origins.items()
+                if effects.obstacle(real.op)
+                and effects.is_data((shadow := op.outputs[index]).dtype)
+            }
         returned = {key(tensor) for tensor in tensors_in(gradients, self._graph)}
         wanted = {s: origin for s, origin in self._origins.items() if readers[s] or s in returned}
         real = _expose(wanted)

@@ -60,7 +60,8 @@ def _read_plane(plane: Any, result: Recording) -> None:
     labels = {number: metadata.name for number, metadata in plane.stat_metadata.items()}
     signs = {"MemoryAllocation": 1, "MemoryDeallocation": -1}
     result.used_xla |= any(
-        re.search(r"XlaLaunch$|XlaRun$|[CG]puExecutable::", name) for name in names.values()
+        re.search(r"XlaLaunch$|XlaRun$|[CG]puExecutable::|^notTraced-xla$", name)
+        for name in (*names.values(), *labels.values())
     )
     for line in plane.lines:
         for event in line.events:

@@ -156,9 +156,8 @@ def test_effects_happen_once_a_step(tmp_path):
     def effects(x):
         tf.print("step", output_stream=f"file://{log}")
         x = x + 0 * counter.assign_add(1)
-        return x + 0 * tf.ensure_shape(
-            tf.numpy_function(seen, [x], x.dtype, stateful=False), x.shape
-        )
+        same = tf.ensure_shape(tf.numpy_function(seen, [x], x.dtype, stateful=False), x.shape)
+        return x + tf.stop_gradient(same) / 8
 
     ws = weights()
     step = tf.function(

@@ -236,6 +236,7 @@ def test_hints_may_name_the_models_inputs():
     assert "[7777, 32]" in str(msg.last_plan())
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="The newest Keras saves no model under NumPy 1.")
 def test_saved_models_open_without_the_library(tmp_path):
     layers = stack(keras)[:3]
     model = keras.Sequential([keras.Input((WIDTH,)), msg.checkpoint(layers[0]), *layers[1:]])

@@ -33,6 +33,17 @@ def test_a_model_inside_a_function_saves(jit_compile):
     )
 
 
+def test_a_compiled_step_opens_a_call_with_effects_and_an_unknown_batch():
+    ws, generator = weights(), tf.random.Generator.from_seed(0)
+    noisy = every(12, lambda x: x @ ws[0] + generator.normal(tf.shape(x)) @ ws[1])
+    model = tf.function(lambda x: loss_of(chain(x, ws, noisy)))
+    check(
+        lambda gradients, x: gradients(model(x), ws),
+        state=[generator.state],
+        function={"jit_compile": True, "input_signature": [tf.TensorSpec((None, WIDTH))]},
+    )
+
+
 def test_functions_nested_deeply_and_called_many_times_save():
     ws = weights()
     layer = tf.function(lambda x, w: tf.nn.silu(x @ w) + x / 2)
