@@ -23,7 +23,7 @@ def test_a_share_bounds_the_measured_peak(share):
     check_chain(wavy, memory_budget=share, saves=1 / (1.05 * share))
 
 
-@pytest.mark.parametrize("share", [0.75, 0.5])
+@pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
 def test_a_share_holds_where_grappler_regroups_a_gradient_formula(share):
     check_chain(lambda index, x: tf.nn.gelu(x) * 2, memory_budget=share, saves=1 / (1.05 * share))
 

@@ -11,6 +11,9 @@ STATEFUL = "it is stateful"
 CONTROL_FLOW = "it is v1 control flow"
 HANDLES = "it handles lists, resources or strings"
 
+# Longer than any gradient formula's run of products. Unbounded, the search would be quadratic.
+_LONGEST_RUN = 8
+
 
 @cache
 def is_stateful(op_type: str) -> bool:
@@ -34,13 +37,19 @@ def is_orderable(op: tf.Operation) -> bool:
 
 
 def may_be_regrouped(op: tf.Operation) -> bool:
-    """Whether Grappler may swap one of the op's inputs for a constant of its reader's."""
-    return any(
-        reader.type in family and any(tensor.op.type == "Const" for tensor in reader.inputs)
-        for family in _op_types.REGROUPED
-        if op.type in family
-        for reader in op.outputs[0].consumers()
-    )
+    """Whether Grappler may swap one of the op's inputs for a constant of a later op's.
+
+    It passes a constant up a run of like ops, one op at a time.
+    """
+    for family in (family for family in _op_types.REGROUPED if op.type in family):
+        run = {op}
+        for _ in range(_LONGEST_RUN):
+            run = {
+                reader for o in run for reader in o.outputs[0].consumers() if reader.type in family
+            }
+            if any(tensor.op.type == "Const" for reader in run for tensor in reader.inputs):
+                return True
+    return False
 
 
 def obstacle(op: tf.Operation) -> str | None:
