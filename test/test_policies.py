@@ -28,6 +28,20 @@ def test_a_share_holds_where_grappler_regroups_a_gradient_formula(share):
     check_chain(lambda index, x: tf.nn.gelu(x) * 2, memory_budget=share, saves=1 / (1.05 * share))
 
 
+def centred_twice(index, x):
+    mean = tf.reduce_mean(x, 1, keepdims=True)
+    return (x - mean) * tf.math.rsqrt(tf.reduce_mean((x - mean) * (x - mean), 1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [centred_twice, lambda index, x: tf.clip_by_value(2 * x, -1, 1)],
+    ids=["repeated_ops", "constants"],
+)
+def test_a_share_is_of_the_peak_that_grappler_leaves(after):
+    check_chain(after, memory_budget=0.5, saves=1 / (1.05 * 0.5))
+
+
 def test_bytes_bound_the_measured_peak():
     _, peak = check_chain(wavy, memory_budget="16MiB")
     assert 12 * 2**20 < peak <= 16 * 2**20

@@ -15,6 +15,7 @@ from .._graph.calls import opened_calls
 from .._graph.checkpoints import Selection, select
 from .._graph.describe import describe
 from .._graph.extract import extract
+from .._graph.folding import folded
 from .._graph.rewrite import rewrite
 from .._graph.shapes import Shape, infer_shapes, resolve_hints
 from .._graph.step import Step, find_step, tensors_in
@@ -81,8 +82,7 @@ def _plan_and_rewrite(
 ) -> None:
     shapes = infer_shapes(step, hints, may_grow=options.budget is None or options.budget.is_share)
     extraction = extract(step, shapes, selection, options, settings.MIN_CHECKPOINT_NODE_SIZE)
-    problem = extraction.problem
-    plain = ordering.unordered(simulate(problem, 0 * problem.most))
+    plain = ordering.unordered(simulate(folded(extraction), 0 * extraction.problem.most))
     chosen, notes = choose(extraction, selection, options, plain)
     plan = describe(extraction, selection, plain, chosen, notes)
     if chosen is not plain:
