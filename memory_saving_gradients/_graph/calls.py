@@ -15,6 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .. import _op_types
 from . import effects, inline, private
 from .buffers import Key, key
 from .inline import Calls
@@ -104,6 +105,8 @@ class _Opener:
             else:
                 outputs = self._stand_in(op, inputs, calls[0], name)
         for original, output in zip(op.outputs, outputs, strict=True):
+            if any(output is tensor for tensor in inputs):
+                continue
             self.shadows.calls[output.op] = calls[0]
             if op.type != "Const":
                 self._origins[key(output)] = calls, original
@@ -113,9 +116,14 @@ class _Opener:
         self, op: tf.Operation, inputs: list[tf.Tensor], call: tf.Operation, name: str
     ) -> list[tf.Tensor]:
         """A real copy would be run for its effects, and so would any op that touches a handle."""
-        outputs = [_dummy(tensor) for tensor in op.outputs]
-        self.shadows.calls.update((tensor.op, call) for tensor in outputs)
+        # XLA has no dummy handles, and its loops must return the ones that they are given.
+        passes_handles = op.type in _op_types.LOOPS and private.compiled_by_xla(self._graph)
+        outputs = [
+            inputs[index] if passes_handles and tensor.dtype == tf.resource else _dummy(tensor)
+            for index, tensor in enumerate(op.outputs)
+        ]
         if data := [tensor for tensor in outputs if effects.is_data(tensor.dtype)]:
+            self.shadows.calls.update((tensor.op, call) for tensor in data)
             edges = [*data, *(tensor for tensor in inputs if effects.is_data(tensor.dtype))]
             passed = private.identity_n(edges, name)
             self.shadows.stand_ins[passed[0].op] = op
@@ -216,10 +224,15 @@ def _map_tensors(function: Any, structure: Any) -> Any:
 
 def _dummy(like: tf.Tensor, name: str = "unused") -> tf.Tensor:
     """A tensor of the same type and static shape that takes no memory, and is never used."""
-    if effects.is_data(like.dtype) or like.dtype == tf.string:
-        scalar = tf.zeros([], like.dtype)
-    else:
+    if like.dtype == tf.variant:
+        # XLA has no FakeParam of this type.
+        return tf.raw_ops.TensorListReserve(
+            element_shape=[1], num_elements=0, element_dtype=tf.float32, name=name
+        )
+    if like.dtype == tf.resource:
         scalar = tf.raw_ops.FakeParam(dtype=like.dtype, shape=[])
+    else:
+        scalar = tf.zeros([], like.dtype)
     dummy = tf.raw_ops.PlaceholderWithDefault(input=scalar, shape=None, name=name)
     dummy.set_shape(like.shape)
     return dummy

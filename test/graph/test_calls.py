@@ -33,10 +33,15 @@ def test_a_model_inside_a_function_saves(jit_compile):
     )
 
 
-def test_a_compiled_step_opens_a_call_with_effects_and_an_unknown_batch():
+def test_a_compiled_step_opens_a_call_with_effects_a_loop_and_an_unknown_batch():
     ws, generator = weights(), tf.random.Generator.from_seed(0)
     noisy = every(12, lambda x: x @ ws[0] + generator.normal(tf.shape(x)) @ ws[1])
-    model = tf.function(lambda x: loss_of(chain(x, ws, noisy)))
+
+    @tf.function
+    def model(x):
+        (x,) = tf.while_loop(lambda _: True, lambda y: (y @ ws[2],), (x,), maximum_iterations=2)
+        return loss_of(chain(x, ws, noisy))
+
     check(
         lambda gradients, x: gradients(model(x), ws),
         state=[generator.state],
