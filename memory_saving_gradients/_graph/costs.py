@@ -19,10 +19,12 @@ class _Balance:
     bytes: float
     launch: float
     flops_per_draw: float
+    transposing: float
+    """How many times slower bytes move out of order."""
 
 
-_CPU = _Balance(flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300)
-_GPU = _Balance(flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60)
+_CPU = _Balance(flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300, transposing=4)
+_GPU = _Balance(flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, transposing=1)
 _FLOPS_PER_TRANSCENDENTAL = 20
 
 # TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
@@ -42,7 +44,8 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
     """Arithmetic and memory traffic, each at the device's rate."""
     balance = _CPU if "/cpu:" in device_name(op.device) else _GPU
     moved = sum(shapes.bytes(tensor) for tensor in (*op.inputs, *op.outputs))
-    return balance.launch + moved / balance.bytes + _flops(op, shapes, balance) / balance.flops
+    rate = balance.bytes / (balance.transposing if op.type == "Transpose" else 1)
+    return balance.launch + moved / rate + _flops(op, shapes, balance) / balance.flops
 
 
 def scratch_bytes(op: tf.Operation, shapes: Shapes) -> int:
