@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from allocator import working_memory
+from allocator import least_memory
 from support import ROWS, WIDTH, assert_same, data, script
 
 import memory_saving_gradients as msg
@@ -15,8 +15,9 @@ import memory_saving_gradients as msg
 # XLA ignores the seeds of tf-keras's default, stateful dropout.
 tf_keras.backend.experimental.enable_tf_random_generator()
 
-X = data(2 * ROWS + 500)
-Y = np.roll(X, 1, axis=1)
+# Tensors, since `fit` would copy arrays inside the count, and the allocator can double each copy.
+X = tf.constant(data(2 * ROWS + 500))
+Y = tf.roll(X, 1, axis=1)
 
 both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
 
@@ -82,9 +83,7 @@ def check_training(
         model.compile((optimizer or (lambda: k.optimizers.SGD(0.05)))(), "mse", **compiled)
         if ours:
             switch(model)
-        results.append(
-            (working_memory(lambda model=model: train(model), runs=1), model.get_weights())
-        )
+        results.append((least_memory(lambda model=model: train(model)), model.get_weights()))
     (plain_peak, expected), (peak, trained) = results
     assert_same(trained, expected, tolerance)
     assert plain_peak >= saves * peak, (plain_peak, peak)
@@ -107,9 +106,9 @@ def test_a_train_step_that_is_a_function_already_traced_saves(k):
         return model
 
     model = build(k)
-    plain_peak = working_memory(lambda: fit(model), runs=1)
+    plain_peak = least_memory(lambda: fit(model))
     msg.enable(model)
-    assert plain_peak > 1.6 * working_memory(lambda: fit(model), runs=1)
+    assert plain_peak > 1.6 * least_memory(lambda: fit(model))
 
 
 @both
@@ -186,9 +185,7 @@ def test_mixed_precision_saves_and_recomputes_casts(policy):
     def optimizer():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), initial_scale=128.0)
 
-    check_training(
-        keras, lambda k: sequential(k, policy), optimizer=optimizer, tolerance=1e-3, saves=1.5
-    )
+    check_training(keras, lambda k: sequential(k, policy), optimizer=optimizer, tolerance=1e-3)
     assert [name for name in msg.last_plan().recomputed if "Cast" in name]
 
 
@@ -215,7 +212,7 @@ def test_the_patch_covers_fit():
 @both
 def test_enable_works_at_any_time_touches_no_other_model_and_is_undone(k):
     def peak(model):
-        return working_memory(lambda: model.train_on_batch(X[:ROWS], Y[:ROWS]), runs=1)
+        return least_memory(lambda: model.train_on_batch(X[:ROWS], Y[:ROWS]))
 
     first = msg.enable(sequential(k))
     other = k.Model(first.inputs, first.outputs)
