@@ -49,9 +49,9 @@ def test_each_replica_keeps_to_the_budget_and_collectives_run_once(mirrored):
         return lambda: step(x)
 
     _, peak = compare(
-        step_of(tf.GradientTape), step_of(lambda: msg.GradientTape(memory_budget="9MiB"))
+        step_of(tf.GradientTape), step_of(lambda: msg.GradientTape(memory_budget="7MiB"))
     )
-    assert peak <= 2 * 9 * 2**20
+    assert peak <= 2 * 7 * 2**20
 
 
 def test_fit_saves_on_two_replicas(mirrored):
