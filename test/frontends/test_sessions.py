@@ -1,11 +1,12 @@
 """v1 graphs and Sessions, and the global patch."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import working_memory
+from allocator import peaks
 from support import (
     DEPTH,
     chain,
@@ -111,8 +112,9 @@ def test_feeding_a_recomputed_tensor_is_refused():
 
 def test_peak_memory_agrees_with_the_allocator():
     for step in (chain_step(v1.gradients), chain_step(msg.gradients)):
-        counted, metadata = working_memory(step), v1.RunMetadata()
-        step(options=v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), run_metadata=metadata)
+        options, metadata = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), v1.RunMetadata()
+        # Peaks differ from step to step, so count the very step that is traced.
+        (counted,) = peaks(partial(step, options=options, run_metadata=metadata), runs=1)
         assert max(msg.peak_memory(metadata).values()) == pytest.approx(counted, rel=0.2)
         assert "/cpu:0" in msg.peak_memory(metadata)
     with pytest.raises(ValueError, match="FULL_TRACE"):
