@@ -12,6 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 MIB = 2**20
+# About ten roundings of float32.
+_ROUNDING = 1e-6
 
 device = cache(counting.reserve)
 """The device to measure, made ready on the first call."""
@@ -47,13 +49,19 @@ def time_ratio(times: Sequence[float], baseline: Sequence[float]) -> float:
 
 
 def gradient_error(ours: Any, stock: Any) -> float:
-    """The largest difference, as a share of the largest entry of any stock gradient."""
+    """The worst tensor's largest difference, as a share of that tensor's largest stock entry.
+
+    Some gradients are 0 but for rounding, as a bias's is before a normalisation. Two stock runs
+    differ there by all of it, so such a tensor is held against the largest entry of any.
+    """
     left, right = (
         [_dense(g) for g in tf.nest.flatten(side) if g is not None] for side in (ours, stock)
     )
-    largest = max(float(np.abs(g).max(initial=0)) for g in right)
+    scales = np.array([np.abs(g).max(initial=0) for g in right], float)
+    largest = scales.max(initial=0) or 1
+    scales[scales < _ROUNDING * largest] = largest
     differences = [np.abs(a - b).max(initial=0) for a, b in zip(left, right, strict=True)]
-    return float(np.max(differences)) / (largest or 1)
+    return float(np.max(differences / scales, initial=0))
 
 
 def _dense(gradient: Any) -> Any:

@@ -39,13 +39,40 @@ DRAWS = _family(
     "StatelessRandomUniformFullIntV2 StatelessTruncatedNormal StatelessTruncatedNormalV2"
 )
 
+# Linear in their float inputs, so their gradients can depend on those inputs' shapes alone.
+LINEAR = _family(
+    "Add AddV2 AvgPool AvgPool3D BroadcastTo Cast ConcatV2 ExpandDims GatherNd GatherV2 Mean Pad "
+    "Reshape ResizeBilinear ResizeNearestNeighbor SelectV2 Slice Squeeze StridedSlice Sub Sum Tile"
+)
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.
 HIDDEN_EFFECTS = _family(
     "CrossReplicaSum AllToAll CollectivePermute FractionalAvgPool FractionalMaxPool "
-    "PyFuncStateless XlaAllReduce XlaReduceScatter"
+    "InplaceAdd InplaceSub InplaceUpdate PyFuncStateless XlaAllReduce XlaReduceScatter"
 )
+
+# They compare their first two inputs.
+COMPARISONS = _family(
+    "ApproximateEqual Equal FractionalMaxPoolGrad Greater GreaterEqual Less LessEqual NotEqual"
+)
+SELECTS = _family("Select SelectV2")
+# Their gradients compare their inputs with each other, or with their output.
+PAIRWISE_EXTREMES = _family("ClipByValue Maximum Minimum")
+EXTREMES = _family(
+    "Max MaxPool MaxPool3D MaxPoolV2 Min NthElement SegmentMax SegmentMaxV2 SegmentMin "
+    "SegmentMinV2 TensorScatterMax TensorScatterMin UnsortedSegmentMax UnsortedSegmentMin"
+)
+# Each reads the input and the output of the op that it maps to.
+POOLING_GRADIENTS = {
+    "MaxPoolGrad": "MaxPool",
+    "MaxPoolGradGrad": "MaxPool",
+    "MaxPoolGradV2": "MaxPoolV2",
+    "MaxPoolGradGradV2": "MaxPoolV2",
+    "MaxPool3DGrad": "MaxPool3D",
+    "MaxPool3DGradGrad": "MaxPool3D",
+}
 
 V1_CONTROL_FLOW = _family(
     "Enter Exit LoopCond Merge NextIteration RefEnter RefExit RefMerge RefNextIteration "

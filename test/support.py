@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -15,11 +16,14 @@ from allocator import least_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state
+from memory_saving_gradients._graph import private
+from memory_saving_gradients._tensorflow.eager import EagerOp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
+NUDGE = 1 + 2**-22
 
 
 def data(rows=ROWS, dtype=np.float32):
@@ -56,7 +60,7 @@ def loss_of(x):
 def assert_same(ours, stock, tolerance=1e-5):
     ours, stock = tf.nest.flatten(ours), tf.nest.flatten(stock)
     assert [type(g) for g in ours] == [type(g) for g in stock]
-    assert gradient_error(ours, stock) <= tolerance
+    assert (error := gradient_error(ours, stock)) <= tolerance, error
 
 
 def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5):
@@ -126,12 +130,40 @@ def v1_weights(use_resource=True, count=DEPTH):
 
 
 @contextlib.contextmanager
+def v1_control_flow():
+    tf.compat.v1.disable_control_flow_v2()
+    try:
+        yield
+    finally:
+        tf.compat.v1.enable_control_flow_v2()
+
+
+@contextlib.contextmanager
 def without_grappler():
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     try:
         yield
     finally:
         tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+
+
+@contextlib.contextmanager
+def nudged_copies():
+    """Every recomputed product comes out a last bit too large, as a GPU's atomic sums may."""
+    copy_op, run = private.copy_op, EagerOp.run
+
+    def copy_nudged(op, inputs, graph, name):
+        copy = copy_op(op, inputs, graph, name)
+        is_nudged = op.type == "MatMul" and "recompute" in copy.name
+        return tf.multiply(copy.outputs[0], NUDGE).op if is_nudged else copy
+
+    def run_nudged(op, inputs):
+        with private.unrecorded():
+            return [t * NUDGE if op.type == "MatMul" else t for t in run(op, inputs)]
+
+    with mock.patch.object(private, "copy_op", copy_nudged):
+        with mock.patch.object(EagerOp, "run", run_nudged):
+            yield
 
 
 def python(*args, cwd=ROOT, check=True, **variables):

@@ -1,64 +1,39 @@
-"""Random graphs under random options: the same gradients, and every effect once.
+"""Random graphs through every way in, against stock TensorFlow.
 
-PROPERTY_EXAMPLES=2000 runs many more.
+PROPERTY_EXAMPLES sets how many there are in all, such as 2000.
 """
 
+import contextlib
 import os
-import warnings
+from functools import partial
 
+import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from allocator import working_memory
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from random_graphs import (
+    CALLS,
+    COARSE,
+    EFFECTS,
+    FLOW,
+    ROWS,
+    SMOOTH,
+    WIDTH,
+    World,
+    X,
+    graphs,
+    traced,
+)
+from support import assert_same, loss_of, nudged_copies, v1_control_flow
 
 import memory_saving_gradients as msg
-from benchmarks.measure import gradient_error
 from memory_saving_gradients import CheckpointPolicy, policies
 
-ROWS, WIDTH = 1024, 16
-RNG = np.random.default_rng(0)
-X = tf.constant(RNG.normal(size=(ROWS, WIDTH)), tf.float32)
-WEIGHTS = [tf.Variable(RNG.normal(size=(WIDTH, WIDTH)).astype("f4") / 4) for _ in range(3)]
-COUNTER = tf.Variable(0.0)
-NESTED = tf.function(lambda a, b: tf.sin(a @ WEIGHTS[0]) * tf.cos(b), autograph=False)
+pytestmark = pytest.mark.filterwarnings("ignore:.*below this step's floor")
 
-
-def halves(a, b, w):
-    left, right = tf.split(a, 2, axis=1)
-    return tf.concat([tf.sin(right), left * b[:, : WIDTH // 2]], axis=1)
-
-
-def loop(a, b, w):
-    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y) + b / 2), (0, a))[1]
-
-
-LOOPING = tf.function(lambda a, b: tf.tanh(loop(tf.sin(a), b @ WEIGHTS[1], None)), autograph=False)
-OPS = {
-    "dense": lambda a, b, w: tf.tanh(a @ w),
-    "add": lambda a, b, w: (a + b) / 2,
-    "gate": lambda a, b, w: a * tf.sigmoid(b),
-    "gelu": lambda a, b, w: tf.nn.gelu(a),
-    "swish": lambda a, b, w: tf.nn.silu(a),
-    "softmax": lambda a, b, w: tf.nn.softmax(a) + b / 2,
-    "halves": halves,
-    "sort": lambda a, b, w: tf.math.top_k(a, WIDTH).values,
-    "view": lambda a, b, w: tf.reshape(tf.sin(tf.reshape(a, [-1])), tf.shape(a)),
-    "centre": lambda a, b, w: a - tf.reduce_mean(a * b, axis=0),
-    "double": lambda a, b, w: tf.cast(tf.sin(tf.cast(a, tf.float64)), tf.float32),
-    "half": lambda a, b, w: tf.cast(tf.cast(a, tf.bfloat16) * 0.5, tf.float32),
-    "stop": lambda a, b, w: a * tf.stop_gradient(tf.cos(b)),
-    "dropout": lambda a, b, w: tf.nn.dropout(a, 0.1, seed=1),
-    "stateless": lambda a, b, w: a + tf.sin(b) * tf.random.stateless_normal(tf.shape(a), [1, 2]),
-    "count": lambda a, b, w: a * tf.cos(COUNTER.assign_add(1.0)),
-    "cond": lambda a, b, w: tf.cond(
-        tf.reduce_sum(w) > 0, lambda: tf.sin(a @ w), lambda: a * tf.cos(b)
-    ),
-    "loop": loop,
-    "looping call": lambda a, b, w: LOOPING(a, b),
-    "call": lambda a, b, w: NESTED(a, b),
-    "region": lambda a, b, w: msg.checkpoint(lambda a: tf.sin(tf.tanh(a @ w) + b))(a),
-}
 POLICIES = [
     None,
     policies.save_products,
@@ -66,69 +41,236 @@ POLICIES = [
     lambda op: CheckpointPolicy.MUST_RECOMPUTE if op.type in ("Tanh", "Sin") else None,
     lambda op: [True, False, CheckpointPolicy.PREFER_SAVE, None, None][len(op.name) % 5],
 ]
-nodes = st.tuples(st.sampled_from(sorted(OPS)), st.integers(1, 6), st.integers(0, 2), st.booleans())
+budgets = st.sampled_from([None, 0, 0.5, 0.8])
 
 
-@settings(
-    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 15)),
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],  # Each try traces a graph, so shrinking would take minutes.
-    suppress_health_check=list(HealthCheck),
-)
-@given(
-    graph=st.lists(nodes, min_size=6, max_size=14),
-    strategy=st.sampled_from(["auto", "memory", "speed"]),
-    budget=st.sampled_from([None, 0, 0.5, 0.8]),
-    policy=st.sampled_from(POLICIES),
-    tape=st.booleans(),
-    rows=st.sampled_from([ROWS, None]),
-)
-def test_random_graphs_keep_their_gradients(graph, strategy, budget, policy, tape, rows):
-    options = {"checkpoints": strategy, "memory_budget": budget, "policy": policy}
+def examples(share):
+    return settings(
+        max_examples=round(share * int(os.environ.get("PROPERTY_EXAMPLES", 60))),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],  # Each try traces a graph, so shrinking would take minutes.
+        suppress_health_check=list(HealthCheck),
+    )
 
-    def step(x, ours):
-        recorder = msg.GradientTape(**options) if ours else tf.GradientTape()
-        with recorder:
-            recorder.watch(x)
-            values = [x]
-            for kind, back, weight, is_marked in graph:
-                values.append(
-                    OPS[kind](values[-1], values[-min(back, len(values))], WEIGHTS[weight])
-                )
-                if is_marked and policy is not POLICIES[3]:
-                    msg.mark(values[-1])
-            loss = tf.reduce_mean(values[-1] ** 2)
-        if tape:
-            return recorder.gradient(loss, [x, *WEIGHTS])
-        return (
-            msg.gradients(loss, [x, *WEIGHTS], **options)
-            if ours
-            else tf.gradients(loss, [x, *WEIGHTS])
-        )
 
-    outcomes = []
+def agree(graph, outcome, is_nudged=False):
+    """Compares `outcome(world, is_ours)` on both sides."""
+    results = []
     for ours in (False, True):
         tf.random.set_seed(0)
-        COUNTER.assign(0)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*below this step's floor")
-            run = tf.function(step, autograph=False).get_concrete_function(
-                tf.TensorSpec((rows, WIDTH)), ours
-            )
-        outcomes.append(
-            (
-                run(X, ours),
-                COUNTER.numpy(),
-                working_memory(lambda run=run, ours=ours: run(X, ours), 1),
-            )
-        )
-    (expected, count, plain_peak), (slopes, our_count, peak) = outcomes
-    assert [slope is None for slope in slopes] == [slope is None for slope in expected]
-    # A last digit may tip a rounding to bfloat16, or the order of a sort.
-    is_coarse = any(kind in ("half", "sort") for kind, *_ in graph)
-    assert our_count == count and gradient_error(slopes, expected) < (2e-2 if is_coarse else 1e-4)
+        with nudged_copies() if is_nudged else contextlib.nullcontext():
+            results.append(outcome(World(msg.checkpoint) if ours else World(), ours))
+    is_coarse = any(kind in COARSE for kind, *_ in graph)
+    assert_same(results[1], results[0], tolerance=2e-2 if is_coarse else 1e-4)
+
+
+@examples(0.25)
+@given(
+    graph=graphs(),
+    strategy=st.sampled_from(["auto", "memory", "speed"]),
+    budget=budgets,
+    policy=st.sampled_from(POLICIES),
+    way=st.sampled_from(["gradients", "tape", "patched gradients", "patched tape"]),
+    rows=st.sampled_from([ROWS, None]),
+    is_nudged=st.booleans(),
+)
+def test_planned_gradients(graph, strategy, budget, policy, way, rows, is_nudged):
+    options, peaks = {"checkpoints": strategy, "memory_budget": budget, "policy": policy}, []
+
+    def outcome(world, ours):
+        def step(x):
+            with (
+                msg.GradientTape(**options) if ours and way == "tape" else tf.GradientTape() as tape
+            ):
+                tape.watch(x)
+                loss = loss_of(world.forward(graph, x, marks=policy is not POLICIES[3])[-1])
+            if "tape" in way:
+                return tape.gradient(loss, [x, *world.weights])
+            is_direct = ours and way == "gradients"
+            gradients = partial(msg.gradients, **options) if is_direct else tf.gradients
+            return gradients(loss, [x, *world.weights])
+
+        with msg.patch(**options) if ours and "patched" in way else contextlib.nullcontext():
+            run = partial(traced(step).get_concrete_function(tf.TensorSpec((rows, WIDTH))), x)
+        result = run(), world.counter.numpy()
+        peaks.append(working_memory(run, 1))
+        return result
+
+    x = tf.constant(X)
+    agree(graph, outcome, is_nudged)
     plan = msg.last_plan()
     if plan.peak_bytes < plan.plain_peak_bytes / 2:
-        assert peak < plain_peak
+        assert peaks[1] < peaks[0]
+
+
+@examples(0.05)
+@given(graph=graphs(SMOOTH | FLOW | CALLS), budget=budgets)
+def test_keras_training(graph, budget):
+    def outcome(world, ours):
+        class Model(keras.Model):
+            def call(self, x):
+                return world.forward(graph, x)[-1] @ world.weights[0]
+
+        model = Model()
+        for index, matrix in enumerate(world.weights):
+            world.weights[index] = model.add_weight((WIDTH, WIDTH), keras.initializers.Zeros())
+            world.weights[index].assign(matrix)
+        model.built = True
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        if ours:
+            msg.enable(model, memory_budget=budget)
+        return [model.train_on_batch(X, -X) for _ in range(2)], model.get_weights()
+
+    agree(graph, outcome)
+
+
+@examples(0.3)
+@given(
+    graph=graphs(most=10),
+    mode=st.sampled_from(["eager", "eager", "traced", "traced forward"]),
+    span=st.integers(2, 5),
+    is_persistent=st.booleans(),
+    is_nudged=st.booleans(),
+)
+def test_regions_with_state_changed_between_steps(graph, mode, span, is_persistent, is_nudged):
+    def outcome(world, ours):
+        forward = partial(world.in_regions, graph, span=span)
+        forward = traced(forward) if mode == "traced forward" else forward
+
+        def step(x):
+            with tf.GradientTape(is_persistent) as tape:
+                tape.watch(x)
+                y, middle = forward(x)
+                loss = loss_of(y)
+            world.weights[0].assign(world.weights[0] * 0.9)
+            return y, tape.gradient(loss, [x, middle, *world.weights])
+
+        run, results = traced(step) if mode == "traced" else step, []
+        for world.scale in (1.0, 0.5):
+            results.append(run(tf.constant(X)))
+        return results, world.counter.numpy()
+
+    agree(graph, outcome, is_nudged)
+
+
+def derivative(way, ours, fn, x, others=()):
+    """The gradients of `fn(x)`'s first result, and all its results."""
+    if way == "gradients":
+        loss, *more = fn(x)
+        return (msg.gradients if ours else tf.gradients)(loss, [x, *more, *others]), more
+    if way == "forward":
+        with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
+            loss, *more = fn(x)
+        return [accumulator.jvp(loss, tf.UnconnectedGradients.ZERO)], more
+    with (msg.GradientTape if ours else tf.GradientTape)() as tape:
+        tape.watch(x)
+        loss, *more = fn(x)
+    return tape.gradient(loss, [x, *more, *others]), more
+
+
+@examples(0.2)
+@given(
+    graph=graphs({*SMOOTH, "call", "count"}, most=8),
+    ways=st.lists(
+        st.tuples(st.sampled_from(["gradients", "tape", "forward"]), st.booleans()),
+        min_size=2,
+        max_size=3,
+    ),
+    span=st.sampled_from([None, 3]),
+    is_eager=st.booleans(),
+)
+def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
+    """Each derivative is also taken with respect to a tensor in the middle of the forward pass."""
+    is_eager = is_eager and span and all(way != "gradients" for way, _ in ways)
+
+    def outcome(world, ours):
+        def function(x, depth):
+            if not depth:
+                values = world.in_regions(graph, x, span) if span else world.forward(graph, x)[::-3]
+                return loss_of(values[0]) * ROWS, values[1]
+            way, is_planned = ways[depth - 1]
+            inner = partial(function, depth=depth - 1)
+            others = world.weights if depth == len(ways) else ()
+            slopes, more = derivative(way, ours and is_planned and not is_eager, inner, x, others)
+            if depth == len(ways):
+                return slopes
+            return loss_of(tf.sin(slopes[0] + 1)) * ROWS, *more
+
+        step = partial(function, depth=len(ways))
+        return (step if is_eager else traced(step))(tf.constant(X))
+
+    agree(graph, outcome)
+
+
+@examples(0.15)
+@given(
+    towers=st.lists(
+        graphs({*SMOOTH, *FLOW, "dropout"}) | graphs({*FLOW, "dense"}), min_size=1, max_size=2
+    ),
+    budget=budgets,
+    is_planned=st.booleans(),
+    is_nudged=st.booleans(),
+)
+def test_sessions_with_v1_control_flow_and_partial_fetches(towers, budget, is_planned, is_nudged):
+    v1 = tf.compat.v1
+
+    def outcome(template, ours):
+        with v1_control_flow(), tf.Graph().as_default(), v1.Session() as session:
+            worlds = [World(template.wrap) for _ in towers]
+            xs, flag = (
+                [v1.placeholder(tf.float32, X.shape) for _ in towers],
+                v1.placeholder(tf.bool, []),
+            )
+            losses, sources = [], []
+            for world, graph, x in zip(worlds, towers, xs, strict=True):
+                world.flag = flag
+                y = world.forward(graph, x)[-1] if is_planned else world.in_regions(graph, x, 3)[0]
+                losses.append(loss_of(y))
+                sources += [x, *world.weights]
+            planned = partial(msg.gradients, memory_budget=budget)
+            slopes = (planned if ours and is_planned else v1.gradients)(losses, sources)
+            session.run(v1.global_variables_initializer())
+            return [
+                session.run([g for g in slopes[4 * i :][:4] if g is not None], {x: X, flag: value})
+                for i, x in enumerate(xs)
+                for value in (True, False)
+            ]
+
+    agree([node for graph in towers for node in graph], outcome, is_nudged)
+
+
+@examples(0.05)
+@given(
+    graph=graphs({*SMOOTH, *EFFECTS, "call"} - {"python", "dropout"}, least=1, most=4),
+    length=st.integers(1, 6),
+    is_eager=st.booleans(),
+    is_second=st.booleans(),
+)
+def test_scans(graph, length, is_eager, is_second):
+    def outcome(world, ours):
+        def cell(carry, row):
+            y = tf.tanh(world.forward(graph, carry + row)[-1])
+            return y, y[0]
+
+        def function(xs):
+            if ours:
+                carry, ys = msg.scan(cell, tf.constant(X[:64]), xs)
+            else:
+                carry, ys = tf.constant(X[:64]), []
+                for row in tf.unstack(xs):
+                    carry, y = cell(carry, row)
+                    ys.append(y)
+            return [loss_of(carry) + loss_of(tf.stack(ys))]
+
+        def penalty(xs):
+            return [loss_of(derivative("tape", False, function, xs)[0][0])]
+
+        def step(xs):
+            return derivative("tape", False, penalty if is_second else function, xs, world.weights)
+
+        slopes = (step if is_eager else traced(step))(tf.constant(X[:length]))
+        return slopes, np.float32(world.counter)
+
+    agree(graph, outcome)

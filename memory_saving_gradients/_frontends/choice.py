@@ -2,9 +2,10 @@
 
 import logging
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 
 from .. import policies
+from .._graph import effects
 from .._graph.checkpoints import Selection
 from .._graph.extract import Extraction
 from .._options import Budget, Options
@@ -19,6 +20,12 @@ logger = logging.getLogger("memory_saving_gradients")
 _SAFETY = 0.93
 # A plan that leaves more than this share of the peak says why.
 _DISAPPOINTING = 0.9
+# A reason to keep tensors is named as the cause if they make up this share of the peak.
+_MAIN_CAUSE = 1 / 3
+# Marks placed evenly by hand come within 1.2x of the planner on the benchmark models.
+_POOR_MARKS = 1.5
+
+_V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
 
 BELOW_FLOOR = "is below this step's floor"
 
@@ -56,25 +63,47 @@ def choose(
         outcome = "Little is saved"
     else:
         return chosen, []
-    reason = f"{outcome}: {_why_not(extraction, selection, plain.peak)}."
+    reason = f"{outcome}: {_why_not(extraction, selection, chosen)}."
     logger.warning("%s See print(memory_saving_gradients.last_plan()).", reason)
     return chosen, [reason]
 
 
-def _why_not(extraction: Extraction, selection: Selection, peak: int) -> str:
-    problem = extraction.problem
+def warn_of_poor_marks(chosen: Schedule, unmarked: Extraction, selection: Selection) -> list[str]:
+    """Any mark in the model, even a library's stray one, turns the default's own choice off."""
+    lowest = ordering.schedule(search.lowest_peak(unmarked.problem), 0).peak
+    if chosen.peak <= _POOR_MARKS * lowest:
+        return []
+    note = (
+        f"The default follows the marks, such as {selection.tensors[0].name!r}, which leave a peak "
+        f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs '
+        f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
+    )
+    logger.warning("%s", note)
+    return [note]
+
+
+def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> str:
+    problem, trace = extraction.problem, chosen.trace
     if not selection.is_automatic and not selection.tensors:
         return "the loss depends on none of the checkpoints"
     hidden = Counter({op: inside.hidden_bytes for op, inside in extraction.contents.items()})
-    if 2 * hidden.total() > peak:
+    if 2 * hidden.total() > chosen.peak:
         ((op, _),) = hidden.most_common(1)
         return f"loops or conds hold most of the peak, {op.name!r} for one, and they are opaque"
+    if loop := next((op for op in extraction.step.backward if op.type == "StackPopV2"), None):
+        return f"a v1 while_loop keeps what all its steps need, for {loop.name!r} for one. {_V1}"
     if not problem.saved:
         return "the backward pass reads no activations"
-    owners = [extraction.tensors[tensor].op for tensor in sorted(problem.saved)]
-    if all(op in extraction.obstacles for op in owners):
-        op = owners[len(owners) // 2]
-        return f"no activation may be, {op.name!r} for one, as {extraction.obstacles[op]}"
+
+    held: dict[str | None, list[int]] = defaultdict(list)
+    for tensor in trace.kept.tolist():
+        held[extraction.why_kept(tensor)].append(tensor)
+    sizes = {why: sum(problem.sizes[t] for t in tensors) for why, tensors in held.items() if why}
+    if sizes and (None not in held or _MAIN_CAUSE * chosen.peak < max(sizes.values())):
+        why = max(sizes, key=sizes.__getitem__)
+        op = extraction.tensors[held[why][len(held[why]) // 2]].op
+        way_out = f". {_V1}" if why == effects.CONTROL_FLOW else ""
+        return f"activations are kept, {op.name!r} for one, as {why}{way_out}"
     if not selection.is_automatic:
         return 'these checkpoints leave the peak high, though checkpoints="memory" may lower it'
     return "the peak is held by gradients, scratch space or tensors that are needed together"

@@ -23,7 +23,7 @@ from .._options import Options
 from .._planner import ordering
 from .._planner.simulator import simulate
 from .._report.plan import Plan, remember
-from .choice import choose
+from .choice import choose, warn_of_poor_marks
 
 logger = logging.getLogger("memory_saving_gradients")
 
@@ -81,9 +81,13 @@ def _plan_and_rewrite(
     step: Step, selection: Selection, hints: dict[str, Shape], options: Options
 ) -> None:
     shapes = infer_shapes(step, hints, may_grow=options.budget is None or options.budget.is_share)
-    extraction = extract(step, shapes, selection, options, settings.MIN_CHECKPOINT_NODE_SIZE)
+    least = settings.MIN_CHECKPOINT_NODE_SIZE
+    extraction = extract(step, shapes, selection, options, least)
     plain = ordering.unordered(simulate(folded(extraction), 0 * extraction.problem.most))
     chosen, notes = choose(extraction, selection, options, plain)
+    if options.checkpoints == "auto" and selection.tensors and options.budget is None:
+        unmarked = extract(step, shapes, Selection("memory"), options, least)
+        notes += warn_of_poor_marks(chosen, unmarked, selection)
     plan = describe(extraction, selection, plain, chosen, notes)
     if chosen is not plain:
         rewrite(extraction, chosen)

@@ -15,6 +15,7 @@ from .._graph import private
 from .._graph.checkpoints import reject_keras_tensor
 from .._keras_classes import is_keras, keras_package
 from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from .._tensorflow.patching import Shared
 from ..policies import Policy
 from . import switch
 from .fed_sizes import FedSizes
@@ -89,7 +90,7 @@ class _Enabled:
         self._items: list[Any] = []
         # MirroredStrategy traces each replica in a thread of its own, and interleaves them.
         self._thread = threading.local()
-        self._watching = switch.Shared(self._watch_layers)
+        self._watching = Shared(self._watch_layers)
 
     def attach(self) -> None:
         model = self._model

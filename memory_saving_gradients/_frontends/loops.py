@@ -1,15 +1,16 @@
 """`scan`: a loop whose backward pass keeps the square root of its steps."""
 
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from .._graph import private
-from .._graph.loop import Loop
+from .._graph.loop import run_loop
 from .._graph.loop_step import LoopStep
-from .eager_regions import call_traced
+from .._tensorflow.keras_losses import catching_losses
+from .._transforms.regions.running import region
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -19,7 +20,8 @@ def scan(fn: Step, init: Any, xs: Any) -> tuple[Any, Any]:
     """Runs `carry, y = fn(carry, x)` along the first axis of `xs`, and returns `(carry, ys)`.
 
     It saves under stock tapes and gradients. `init`, `xs` and `y` may be nested, and `y` may be
-    None. `fn` is traced, as in a `tf.function`, and its effects happen once a step.
+    None. The effects of `fn` happen once a step. Eagerly it is called at each step, and in a
+    graph it is traced once.
     """
     init, xs = _map(tf.convert_to_tensor, init), _map(tf.convert_to_tensor, xs)
     shapes = [x.shape for x in _leaves(xs)]
@@ -29,32 +31,53 @@ def scan(fn: Step, init: Any, xs: Any) -> tuple[Any, Any]:
         )
     if len({shape[0] for shape in shapes} - {None}) > 1:
         raise ValueError(f"The tensors in xs must be of one length, and have the shapes {shapes}.")
-    if tf.executing_eagerly():
-        result: tuple[Any, Any] = call_traced(partial(_in_graph, fn), (init, xs), {})
-        return result
-    return _in_graph(fn, init, xs)
+    if not tf.executing_eagerly():
+        return _in_graph(fn, init, xs)
+    if shapes[0][0]:
+        return _eagerly(fn, init, xs)
+    # Only a trace can tell the shapes of outputs that no step makes.
+    return init, tf.function(lambda: _in_graph(fn, init, xs)[1], autograph=False)()
+
+
+def _eagerly(fn: Step, init: Any, xs: Any) -> tuple[Any, Any]:
+    """A Python loop, with a region round each segment."""
+    rows = list(zip(*map(tf.unstack, _leaves(xs)), strict=True))
+    span, carry, ys = math.isqrt(len(rows)), init, []
+    for start in range(0, len(rows), span):
+        with region(policy=None, is_loop=True):
+            for row in rows[start : start + span]:
+                carry, y = _checked(init, fn(carry, _pack(xs, row)))
+                carry = _pack(init, _leaves(carry))
+                ys.append(y)
+    return carry, _pack(ys[-1], map(tf.stack, zip(*map(_leaves, ys), strict=True)))
 
 
 def _in_graph(fn: Step, init: Any, xs: Any) -> tuple[Any, Any]:
-    carried, rows, ys = _leaves(init), _leaves(xs), []
+    carried, rows, traces = _leaves(init), _leaves(xs), []
 
     @private.unconverted
     def step(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        result = private.converted(fn)(_pack(init, inputs), _pack(xs, inputs[len(carried) :]))
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ValueError(f"fn must return (carry, y), where y may be None, not {result!r}.")
-        carry, y = (_map(tf.convert_to_tensor, part) for part in result)
-        _check_carry(init, carry)
-        ys.append(y)
-        return [*_leaves(carry), *_leaves(y)]
+        with catching_losses() as added:
+            result = private.converted(fn)(_pack(init, inputs), _pack(xs, inputs[len(carried) :]))
+        carry, y = _checked(init, result)
+        traces.append((y, added))
+        return [*_leaves(carry), *_leaves(y), *(loss for _, loss in added.losses)]
 
     specs = [tf.TensorSpec(t.shape, t.dtype) for t in carried]
     specs += [tf.TensorSpec(x.shape[1:], x.dtype) for x in rows]
-    outputs = Loop(LoopStep(step, specs), carried, rows).run()
-    return _pack(init, outputs), _pack(ys[-1], outputs[len(carried) :])
+    outputs = run_loop(LoopStep(step, specs), carried, rows)
+    y, added = traces[-1]
+    ys = outputs[len(carried) :]
+    # Each layer ends with the losses that a Python loop would have left it.
+    for (layer, _), losses in zip(added.losses, ys[len(_leaves(y)) :], strict=True):
+        layer.add_loss(tf.reduce_sum(losses[-1:] if id(layer) in added.cleared else losses, 0))
+    return _pack(init, outputs), _pack(y, ys)
 
 
-def _check_carry(init: Any, carry: Any) -> None:
+def _checked(init: Any, result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"fn must return (carry, y), where y may be None, not {result!r}.")
+    carry, y = (_map(tf.convert_to_tensor, part) for part in result)
     try:
         tf.nest.assert_same_structure(init, carry, check_types=False)
         pairs = zip(_leaves(init), _leaves(carry), strict=True)
@@ -64,6 +87,7 @@ def _check_carry(init: Any, carry: Any) -> None:
     if not same:
         given, returned = (_map(lambda t: f"{t.dtype.name}{t.shape}", c) for c in (init, carry))
         raise ValueError(f"fn must return a carry like init, which is {given}, not {returned}.")
+    return carry, y
 
 
 def _map(function: Callable[[Any], Any], structure: Any) -> Any:

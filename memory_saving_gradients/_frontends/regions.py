@@ -1,25 +1,40 @@
 """`checkpoint`: a region that is recomputed under TensorFlow's own gradients."""
 
+import copy
 import functools
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import tensorflow as tf
 
 from .._graph import private
-from .._graph.region import call_as_region
 from .._keras_classes import is_keras
 from .._options import check_policy
+from .._transforms.regions.running import region
 from ..policies import Policy
-from .eager_regions import call_traced
+
+logger = logging.getLogger("memory_saving_gradients")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Keras calls `quantized_call` in place of `call` once a layer is quantised.
+_LAYER_METHODS = ("call", "quantized_call")
 
 
+@overload
+def checkpoint(fn: Function, *, policy: Policy | None = None) -> Function: ...
+@overload
+def checkpoint(
+    fn: None = None, *, policy: Policy | None = None
+) -> Callable[[Function], Function]: ...
 @private.unconverted
 def checkpoint(fn: Callable[..., Any] | None = None, *, policy: Policy | None = None) -> Any:
     """Wraps a function or a layer so that its activations are recomputed, not kept.
 
-    It saves under stock tapes, `tf.gradients` and `fit`, eagerly and in graphs. Random draws and
-    other effects happen once. It also works as a decorator, with or without `policy`.
+    It saves under stock tapes, `tf.gradients` and `fit`, eagerly and in graphs. The Python runs
+    once a call, so random draws and other effects happen once. It also works as a decorator, with
+    or without `policy`.
 
     Args:
         fn: Any callable. A layer or a `tf.Module` gives one that shares all its state.
@@ -31,48 +46,85 @@ def checkpoint(fn: Callable[..., Any] | None = None, *, policy: Policy | None = 
     if not callable(fn):
         raise TypeError(f"checkpoint takes a function or a layer, not {fn!r}.")
     if not (is_keras(fn, "Layer") or isinstance(fn, tf.Module)):
-        return _region(fn, policy)
-    method = "call" if is_keras(fn, "Layer") else "__call__"
-    kind: Any = fn.__class__
-    twin: Any = object.__new__(_twin_class(kind, method))
+        return _as_region(fn, policy)
+    twin: Any = object.__new__(_twin_class(fn.__class__, is_keras(fn, "Layer")))
     object.__setattr__(twin, "__dict__", vars(fn))
-    object.__setattr__(twin, "_as_region", _region(getattr(fn, method), policy))
-    object.__setattr__(twin, "_twin_of", lambda: fn)
+    # A function, so that Keras and tf.Module do not find the original and track it.
+    object.__setattr__(twin, "_checkpointed", lambda: (fn, policy))
     return twin
 
 
-def _region(fn: Callable[..., Any], policy: Policy | None) -> Callable[..., Any]:
+def _as_region(fn: Callable[..., Any], policy: Policy | None) -> Callable[..., Any]:
     @private.standing_in_for(fn)
-    def region(*args: Any, **kwargs: Any) -> Any:
-        if not tf.executing_eagerly():
-            return _in_graph(fn, policy, *args, **kwargs)
-        if not private.is_recording():
-            return fn(*args, **kwargs)
-        return call_traced(functools.partial(_in_graph, fn, policy), args, kwargs)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        with region(policy):
+            return (fn if tf.executing_eagerly() else private.converted(fn))(*args, **kwargs)
 
-    return region
-
-
-def _in_graph(fn: Callable[..., Any], policy: Policy | None, /, *args: Any, **kwargs: Any) -> Any:
-    return call_as_region(lambda: private.converted(fn)(*args, **kwargs), policy)
+    return private.exposing(checkpointed, fn)
 
 
 @functools.cache
-def _twin_class(kind: type, method: str) -> type:
-    """A subclass that differs in one method, and passes for `kind`.
+def _twin_class(kind: type, is_layer: bool) -> type:
+    """A subclass that runs as a region, and passes for `kind`.
 
     A wrapper layer would change the paths of the weights, and a model saved with one would need
     this library to open.
     """
 
-    @private.standing_in_for(getattr(kind, method))
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._as_region(*args, **kwargs)
+    def method(name: str) -> property:
+        """A property, since an attribute of the object would hide a plain method."""
 
-    members = {
-        method: call,
-        "__slots__": ("_as_region", "_twin_of"),
+        def get(twin: Any) -> Callable[..., Any]:
+            original, policy = _unwrapped(twin)
+            return _as_region(getattr(original, name), policy)
+
+        return property(get, lambda twin, value: vars(twin).__setitem__(name, value))
+
+    @private.standing_in_for(kind.__call__)
+    def call(twin: Any, *args: Any, **kwargs: Any) -> Any:
+        original, policy = _unwrapped(twin)
+        return _as_region(original.__call__, policy)(*args, **kwargs)
+
+    def deep_copy(twin: Any, memo: dict[int, Any]) -> Any:
+        original, policy = _unwrapped(twin)
+        return checkpoint(copy.deepcopy(original, memo), policy=policy)
+
+    def shallow_copy(twin: Any) -> Any:
+        original, policy = _unwrapped(twin)
+        return checkpoint(copy.copy(original), policy=policy)
+
+    def reduce(twin: Any, protocol: int) -> Any:
+        _warn_plain(twin)
+        return _unwrapped(twin)[0].__reduce_ex__(protocol)
+
+    def get_config(twin: Any) -> Any:
+        _warn_plain(twin)
+        return _unwrapped(twin)[0].get_config()
+
+    members: dict[str, Any] = {
+        "__slots__": ("_checkpointed",),
         "__class__": property(lambda _: kind),
         "__module__": kind.__module__,
+        "__deepcopy__": deep_copy,
+        "__copy__": shallow_copy,
+        "__reduce_ex__": reduce,
     }
+    if is_layer:
+        members |= {name: method(name) for name in _LAYER_METHODS if hasattr(kind, name)}
+        members["get_config"] = functools.wraps(kind.get_config)(get_config)  # type: ignore[attr-defined]
+    else:
+        members["__call__"] = call
     return type(kind.__name__, (kind,), members)
+
+
+def _unwrapped(twin: Any) -> tuple[Any, Policy | None]:
+    result: tuple[Any, Policy | None] = object.__getattribute__(twin, "_checkpointed")()
+    return result
+
+
+def _warn_plain(twin: Any) -> None:
+    logger.warning(
+        "checkpoint is not stored with %r, so what is rebuilt from it saves no memory. That goes "
+        "for a loaded or cloned model, and for the layers inside Bidirectional. Wrap it again.",
+        twin.name,
+    )

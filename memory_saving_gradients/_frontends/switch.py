@@ -11,32 +11,13 @@ import tensorflow as tf
 
 from .._graph import private
 from .._options import Options
+from .._tensorflow.patching import Shared
 from .core import is_differentiating
 from .gradients import rewritten_gradients
 from .tape import rewritten_tape_gradient, stock_tape_gradient
 
 # Options are made when a gradient is asked for, since they may name tensors of the forward pass.
 Source = Callable[[], Options]
-
-
-class Shared:
-    """A change that lasts from its first user's entry until its last user's exit."""
-
-    def __init__(self, apply: Callable[[contextlib.ExitStack], None]) -> None:
-        self._apply, self._undo = apply, contextlib.ExitStack()
-        self._lock, self._users = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._apply(self._undo)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._undo.close()
 
 
 class _Thread(threading.local):

@@ -1,5 +1,6 @@
 """The drop-in replacement for `tf.GradientTape`."""
 
+import logging
 import sys
 import warnings
 from typing import Any
@@ -8,8 +9,11 @@ import tensorflow as tf
 
 from .._graph import private
 from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from .._tensorflow.differentiation import differentiated_parts
 from ..policies import Policy
 from .core import differentiate
+
+logger = logging.getLogger("memory_saving_gradients")
 
 stock_tape_gradient = tf.GradientTape.gradient
 
@@ -66,19 +70,23 @@ def rewritten_tape_gradient(
     if tf.executing_eagerly():
         _warn_eager()
         return stock(output_gradients)
-    targets = [_values(part) for part in tf.nest.flatten(target)]
-    given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
+    targets = differentiated_parts(tf.nest.flatten(target))
+    given = [None] * len(targets)
+    if output_gradients is not None:
+        given = differentiated_parts(tf.nest.flatten(output_gradients))
+    if len(given) != len(targets):
+        raise ValueError(
+            f"There are {len(given)} output_gradients for {len(targets)} targets. Pass one for each."
+        )
     graph = tf.compat.v1.get_default_graph()
-    # `jacobian` differentiates inside a function of its own, where there is no forward pass.
-    if len(given) != len(targets) or not all(
-        tf.is_symbolic_tensor(part) and part.graph is graph for part in targets
-    ):
+    if any(tf.is_symbolic_tensor(part) and part.graph is not graph for part in targets):
+        logger.warning(
+            "These gradients are right, but no memory is saved: they are taken in another "
+            "function, branch or loop than their targets, as jacobian takes them. Call gradient "
+            "beside the forward pass if you can."
+        )
         return stock(output_gradients)
-    return differentiate(targets, [_values(part) for part in given], stock, options)
-
-
-def _values(tensor: Any) -> Any:
-    return tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor
+    return differentiate(targets, given, stock, options)
 
 
 def _warn_eager() -> None:

@@ -16,6 +16,8 @@ from typing import Any
 import tensorflow as tf
 
 from .. import _op_types
+from .._transforms import edits
+from .._transforms.copies import dummy
 from . import effects, inline, private
 from .buffers import Key, key
 from .inline import Calls
@@ -66,6 +68,8 @@ class _Opener:
         self._graph, self._first_new = graph, first_new
         self.shadows = Shadows()
         self._swaps: dict[Key, tf.Tensor] = {}
+        self._visible: dict[Key, tf.Tensor] = {}
+        """The calls' outputs that the user holds, by their shadows."""
         self._origins: dict[Key, tuple[Calls, tf.Tensor]] = {}
         """For each shadow tensor, the calls that lead to the real one, and that one."""
 
@@ -87,11 +91,13 @@ class _Opener:
         private.call_function(call, private.define_function(body))
         for index, tensor in enumerate(call.inputs):
             if effects.is_data(tensor.dtype):
-                private.rewire(call, index, _dummy(tensor))
+                private.rewire(call, index, dummy(tensor))
 
     def shadow_forward(self, call: tf.Operation) -> None:
         outputs = inline.replay(inline.body_of(call), list(call.inputs), self._shadow, (call,))
         self._replace(call, outputs)
+        visible = call.outputs[: private.visible_outputs(call)]
+        self._visible.update(zip(map(key, outputs), visible, strict=False))
 
     def _shadow(self, op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> list[tf.Tensor]:
         name = inline.inlined_name(op, calls)
@@ -101,7 +107,7 @@ class _Opener:
             elif not effects.obstacle(op):
                 outputs = list(inline.copy(op, inputs, calls))
             elif op.type == "ReadVariableOp":
-                outputs = [_dummy(op.outputs[0], name)]
+                outputs = [dummy(op.outputs[0], name)]
             else:
                 outputs = self._stand_in(op, inputs, calls[0], name)
         for original, output in zip(op.outputs, outputs, strict=True):
@@ -119,7 +125,7 @@ class _Opener:
         # XLA has no dummy handles, and its loops must return the ones that they are given.
         passes_handles = op.type in _op_types.LOOPS and private.compiled_by_xla(self._graph)
         outputs = [
-            inputs[index] if passes_handles and tensor.dtype == tf.resource else _dummy(tensor)
+            inputs[index] if passes_handles and tensor.dtype == tf.resource else dummy(tensor)
             for index, tensor in enumerate(op.outputs)
         ]
         if data := [tensor for tensor in outputs if effects.is_data(tensor.dtype)]:
@@ -165,6 +171,9 @@ class _Opener:
         real = _expose(wanted)
         for (op, index), tensor in real.items():
             private.rewire_readers(op.outputs[index], tensor, readers[op, index])
+        edits.rename(
+            self._graph, lambda t: self._visible.get(key(t)) if t.op in self.shadows.calls else t
+        )
         exposed = set(map(key, real.values()))
         for call in dict.fromkeys(self.shadows.calls.values()):
             used = {
@@ -212,7 +221,7 @@ def _trimmed(call: tf.Operation, used: set[int]) -> Any:
             private.call_function(inner, _trimmed(inner, inner_used))
         undo.callback(setattr, body, "outputs", body.outputs)
         body.outputs = [
-            tensor if index in used or not effects.is_data(tensor.dtype) else _dummy(tensor)
+            tensor if index in used or not effects.is_data(tensor.dtype) else dummy(tensor)
             for index, tensor in enumerate(outputs[: len(call.outputs)])
         ]
         return private.define_function(body)
@@ -220,19 +229,3 @@ def _trimmed(call: tf.Operation, used: set[int]) -> Any:
 
 def _map_tensors(function: Any, structure: Any) -> Any:
     return tf.nest.map_structure(function, structure, expand_composites=True)
-
-
-def _dummy(like: tf.Tensor, name: str = "unused") -> tf.Tensor:
-    """A tensor of the same type and static shape that takes no memory, and is never used."""
-    if like.dtype == tf.variant:
-        # XLA has no FakeParam of this type.
-        return tf.raw_ops.TensorListReserve(
-            element_shape=[1], num_elements=0, element_dtype=tf.float32, name=name
-        )
-    if like.dtype == tf.resource:
-        scalar = tf.raw_ops.FakeParam(dtype=like.dtype, shape=[])
-    else:
-        scalar = tf.zeros([], like.dtype)
-    dummy = tf.raw_ops.PlaceholderWithDefault(input=scalar, shape=None, name=name)
-    dummy.set_shape(like.shape)
-    return dummy

@@ -75,9 +75,9 @@ def _stuck(extraction: Extraction, trace: Trace) -> tuple[tuple[str, int], ...]:
     stuck = Counter[str]()
     for tensor in trace.kept.tolist():
         op = extraction.tensors[tensor].op
-        if op in extraction.obstacles:
+        if why := extraction.why_kept(tensor):
             kind = extraction.step.shadows.stand_ins.get(op, op).type
-            stuck[f"{kind}, as {extraction.obstacles[op]}"] += extraction.problem.sizes[tensor]
+            stuck[f"{kind}, as {why}"] += extraction.problem.sizes[tensor]
     return tuple(stuck.most_common())
 
 
@@ -158,6 +158,8 @@ def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
     }
     if marks := sum(contents.marks for contents in nested.values()):
         notes.append(f"Marks inside a nested function, cond or loop were not used: {marks}.")
+    if any(op.type == "StackPopV2" for op in extraction.step.backward):
+        notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
     if needs_data_gates(graph):
         notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
     return notes

@@ -1,15 +1,21 @@
 """Which ops are safe to run a second time."""
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import tensorflow as tf
 
 from .. import _op_types
+from .._analysis import comparisons
+from .._analysis.sessions import may_be_dead
 from . import private
 
 STATEFUL = "it is stateful"
-CONTROL_FLOW = "it is v1 control flow"
+CONTROL_FLOW = "it is in v1 control flow, or read there"
 HANDLES = "it handles lists, resources or strings"
+CHOICE = "it makes a discrete choice, which a copy could make otherwise"
+TIE = "it compares tensors that may tie, which their copies might not"
 
 # Longer than any gradient formula's run of products. Unbounded, the search would be quadratic.
 _LONGEST_RUN = 8
@@ -31,9 +37,15 @@ def is_data(dtype: tf.DType) -> bool:
     return dtype.base_dtype not in (tf.resource, tf.variant, tf.string)
 
 
+def is_differentiable(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
 def is_orderable(op: tf.Operation) -> bool:
     """A control edge across the border of v1 control flow would kill its target, or never fire."""
-    return op.type not in _op_types.V1_CONTROL_FLOW and not private.in_v1_control_flow(op)
+    return not (
+        op.type in _op_types.V1_CONTROL_FLOW or private.in_v1_control_flow(op) or may_be_dead(op)
+    )
 
 
 def may_be_regrouped(op: tf.Operation) -> bool:
@@ -54,10 +66,19 @@ def may_be_regrouped(op: tf.Operation) -> bool:
 
 def obstacle(op: tf.Operation) -> str | None:
     """Why `op` cannot be recomputed, if it cannot."""
-    if is_stateful(op.type):
-        return STATEFUL
-    if not is_orderable(op):
+    if not is_stateful(op.type) and not is_orderable(op):
         return CONTROL_FLOW
-    if not all(is_data(tensor.dtype) for tensor in (*op.inputs, *op.outputs)):
+    if comparisons.may_tie(op):
+        return TIE
+    return kind_obstacle(op.type, [t.dtype for t in op.inputs], [t.dtype for t in op.outputs])
+
+
+def kind_obstacle(
+    op_type: str, inputs: Sequence[tf.DType], outputs: Sequence[tf.DType]
+) -> str | None:
+    """The reasons that need no graph, and so hold for an eager op too."""
+    if is_stateful(op_type):
+        return STATEFUL
+    if not all(map(is_data, (*inputs, *outputs))):
         return HANDLES
-    return None
+    return CHOICE if comparisons.is_choice(op_type, inputs, outputs) else None

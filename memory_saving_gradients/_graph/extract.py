@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from .. import _op_types
+from .._analysis import comparisons
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
 from ..policies import CheckpointPolicy
@@ -37,6 +38,12 @@ class Extraction:
     obstacles: dict[tf.Operation, str]
     """Why each forward op that may not be recomputed may not."""
     contents: dict[tf.Operation, functions.Contents]
+    undroppable: dict[int, str]
+    """The tensors that a backward op must read from the forward pass, and why."""
+
+    def why_kept(self, number: int) -> str | None:
+        """Why no plan could drop this tensor of the problem, if none could."""
+        return self.obstacles.get(self.tensors[number].op) or self.undroppable.get(number)
 
     def number(self, tensor: tf.Tensor) -> int | None:
         """The problem's number for the tensor's buffer, if it has one."""
@@ -102,7 +109,7 @@ class _Extractor:
             tuple(described),
             sum(op in forward for op in ops),
             tuple(self._buffers.sizes[buffer] for buffer in self._numbers),
-            self._pinned(),
+            self._pinned().union(undroppable := self._undroppable()),
             frozenset(self._numbered([*step.losses, *step.results])),
             self._overhead(ops, forward),
         )
@@ -118,6 +125,7 @@ class _Extractor:
             list(self._devices),
             self._obstacles,
             self._contents,
+            undroppable,
         )
 
     def _numbered(self, tensors: Sequence[tf.Tensor]) -> tuple[int, ...]:
@@ -154,6 +162,8 @@ class _Extractor:
     def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:
         inside = self._contents.get(op, functions.Contents()).op_types | {op.type}
         reason = effects.obstacle(self._step.shadows.stand_ins.get(op, op))
+        if reason == effects.CHOICE and op in self._step.early:
+            reason = None  # A formula's own choice, such as softmax's pivot, suits any copy.
         if inside & _op_types.HIDDEN_EFFECTS:
             reason = effects.STATEFUL
         elif self._selection.strategy == "speed" and inside & _op_types.PRODUCTS:
@@ -185,10 +195,16 @@ class _Extractor:
             op = self._buffers.base(tensor).op
             if self._verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE and self._options.policy:
                 raise conflict(self._options.policy, op, reason)
-        ungated = [
-            t for op in self._step.backward if not effects.is_orderable(op) for t in op.inputs
-        ]
-        return frozenset(self._numbered([*(tensor for tensor, _ in kept), *ungated]))
+        return frozenset(self._numbered([tensor for tensor, _ in kept]))
+
+    def _undroppable(self) -> dict[int, str]:
+        tied = comparisons.tied(self._step.backward)
+        return {
+            number: effects.TIE if op in tied else effects.CONTROL_FLOW
+            for op in self._step.backward
+            if op in tied or not effects.is_orderable(op)
+            for number in self._numbered(op.inputs)
+        }
 
     def _overhead(self, ops: list[tf.Operation], forward: set[tf.Operation]) -> tuple[int, ...]:
         """The small tensors that outlive the forward pass, snapshots, and what loops hide."""

@@ -1,14 +1,34 @@
 """Gates: what keeps a copy from running at once, or from being merged with its original."""
 
+import os
+import re
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from .._transforms.copies import copy_op
 from . import effects, private
+
+SCOPE = "recompute"
 
 
 def needs_data_gates(graph: tf.Graph) -> bool:
-    return private.compiled_by_xla(graph) or bool(tf.config.optimizer.get_jit())
+    """Whether XLA may compile the graph, whole or in clusters that TensorFlow picks."""
+    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("TF_XLA_FLAGS", "")))
+    level = flags.get("tf_xla_auto_jit", "0")
+    is_on = level != "-1" and (level != "0" or bool(tf.config.optimizer.get_jit()))
+    # A CPU is clustered only on request, and control gates serve it better.
+    has_target = "tf_xla_cpu_global_jit" in flags or bool(tf.config.get_visible_devices("GPU"))
+    return private.compiled_by_xla(graph) or (is_on and has_target)
+
+
+def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """Those of a stretch of gradient ops that lead to no other of them: mostly weights' gradients.
+
+    Nothing later needs them, so they can fall far behind, and hold all that they read meanwhile.
+    """
+    read = {tensor.op for op in ops for tensor in op.inputs}
+    return [op for op in ops if op not in read and any(map(effects.is_differentiable, op.outputs))]
 
 
 class Gate:
@@ -28,7 +48,7 @@ class Gate:
         positions = (activations or _gateable(op)) if self._by_data else activations[:1]
         gated = [self._pass(t) if index in positions else t for index, t in enumerate(inputs)]
         with graph.control_dependencies([] if positions else self._after):
-            return private.copy_op(op, gated, graph, name)
+            return copy_op(op, gated, graph, name)
 
     def hold(self, op: tf.Operation) -> None:
         """Makes `op` itself wait here, through one of its inputs."""

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
 from .. import _op_types
-from . import functions, private
+from .._transforms.copies import copy_op
+from .._transforms.regions.marks import carry_regions, regions_of
+from . import private
 from .buffers import Key, key
 from .step import inputs_first
 
@@ -23,13 +26,17 @@ def body_of(call: tf.Operation) -> tf.Graph:
 
 
 def is_inlinable(op: tf.Operation) -> bool:
-    if op.type not in _op_types.CALLS:
-        return False
-    attributes = private.called_function(op).cached_definition.attr
-    return not any(
-        name in attributes and (attributes[name].b or not attributes[name].HasField("b"))
-        for name in _KEEP_WHOLE
+    return op.type in _op_types.CALLS and may_be_flattened(
+        private.called_function(op).cached_definition.attr
     )
+
+
+def may_be_flattened(attributes: Any) -> bool:
+    return not any(has_flag(attributes, name) for name in _KEEP_WHOLE)
+
+
+def has_flag(attributes: Any, name: str) -> bool:
+    return name in attributes and bool(attributes[name].b or not attributes[name].HasField("b"))
 
 
 def inlined_name(op: tf.Operation, calls: Calls) -> str:
@@ -40,13 +47,8 @@ def inlined_name(op: tf.Operation, calls: Calls) -> str:
 def copy(op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> Sequence[tf.Tensor]:
     """Emits the op as it is. `tf.function` puts the effects in order again."""
     graph = tf.compat.v1.get_default_graph()
-    for name in functions.callees(op):
-        private.share_function(op.graph, graph, name)
     with graph.device(next((call.device for call in reversed(calls) if call.device), "")):
-        made = private.copy_op(op, inputs, graph, inlined_name(op, calls))
-    for original, output in zip(op.outputs, made.outputs, strict=True):
-        private.copy_handle_data(original, output)
-    return list(made.outputs)
+        return list(copy_op(op, inputs, graph, inlined_name(op, calls)).outputs)
 
 
 def replay(
@@ -55,17 +57,23 @@ def replay(
     """Returns what stands for `body.outputs`."""
     values: dict[Key, tf.Tensor] = dict(zip(map(key, body.inputs), inputs, strict=True))
     arguments = {tensor.op for tensor in body.inputs}
+    graph, made = tf.compat.v1.get_default_graph(), {}
     for op in inputs_first(body.get_operations(), lambda tensor: True):
         if op in arguments or op.type == "NoOp":
             continue
         given = [values[key(tensor)] for tensor in op.inputs]
+        start = private.operation_count(graph)
         if is_inlinable(op):
             outputs: Sequence[tf.Tensor] = replay(body_of(op), given, emit, (*calls, op))
         else:
             outputs = emit(op, given, calls)
+        made[op] = slice(start, private.operation_count(graph))
         if op.type == "IdentityN" and outputs[0].op.type == "IdentityN":
             private.redirect_gradient(outputs[0].op, partial(_counterpart, values))
         values.update(zip(map(key, op.outputs), outputs, strict=False))
+    if regions_of(body):
+        ops = graph.get_operations()
+        carry_regions(body, {op: ops[span] for op, span in made.items()})
     return [values[key(tensor)] for tensor in body.outputs]
 
 

@@ -8,18 +8,61 @@ from typing import Any
 import tensorflow as tf
 
 from . import private
+from .effects import is_differentiable
 from .loop_step import LoopStep
-from .region import is_differentiable
 
 Tensors = list[tf.Tensor]
 
 
-class Loop:
-    def __init__(self, step: LoopStep, init: Tensors, xs: Tensors) -> None:
-        self._step, self._init, self._xs = step, init, xs
+_NAME = "scan_loop"
+
+
+def is_scan(loop: tf.Operation) -> bool:
+    return _NAME in loop.name
+
+
+def run_loop(step: LoopStep, init: Tensors, xs: Tensors) -> Tensors:
+    """The last carry and the stacked outputs."""
+    loop = _Loop(step, init, xs, step.constants)
+    if loop.known_length == 0:
+        return [*init, *map(_empty, step.output_specs[len(init) :])]
+    # A tape that could be differentiated again would have the loop keep all its steps.
+    with private.unrecorded():
+        outputs, checkpoints, records = loop.forward()
+    inputs, kept = [*init, *xs, *step.constants], [*outputs, *checkpoints, *records]
+    if not (_floats(outputs) and _floats(inputs)):
+        return outputs
+    counts = len(init), len(xs), len(outputs)
+    return private.with_gradient(kept, inputs, partial(_gradient, step, counts))[: len(outputs)]
+
+
+def _gradient(
+    step: LoopStep, counts: tuple[int, int, int], kept: Tensors, inputs: Tensors, seeds: list[Any]
+) -> list[Any]:
+    """It closes over no tensor, so it also serves a copy of the loop in another loop's body."""
+    carried, rows, outputs = counts
+    init, xs, constants = inputs[:carried], inputs[carried:][:rows], inputs[carried + rows :]
+    dense = [None if seed is None else tf.convert_to_tensor(seed) for seed in seeds]
+
+    def seeds_of(part: slice) -> list[Any]:
+        return [s for s, t in zip(dense[part], kept[part], strict=True) if is_differentiable(t)]
+
+    slopes = _Loop(step, init, xs, constants).backward(
+        kept[outputs:][:carried],
+        kept[outputs + carried :],
+        seeds_of(slice(outputs)),
+        seeds_of(slice(outputs, outputs + carried)),
+    )
+    remaining = iter(slopes)
+    return [next(remaining) if is_differentiable(tensor) else None for tensor in inputs]
+
+
+class _Loop:
+    def __init__(self, step: LoopStep, init: Tensors, xs: Tensors, constants: Tensors) -> None:
+        self._step, self._init, self._xs, self._constants = step, init, xs, constants
         self._y_specs = step.output_specs[len(init) :]
         known = next((x.shape[0] for x in xs if x.shape[0] is not None), None)
-        self._known = known
+        self.known_length = known
         if known is None:
             self._length = tf.shape(xs[0])[0]
             root = tf.cast(tf.sqrt(tf.cast(self._length, tf.float32)), tf.int32)
@@ -27,13 +70,9 @@ class Loop:
         else:
             self._length, self._span = known, max(math.isqrt(known), 1)
         self._segments = (self._length + self._span - 1) // self._span
-        self._checkpoints: Tensors = []
-        self._records: Tensors = []
 
-    def run(self) -> Tensors:
-        """The last carry and the stacked outputs."""
-        if self._known == 0:
-            return [*self._init, *map(_empty, self._y_specs)]
+    def forward(self) -> tuple[Tensors, Tensors, Tensors]:
+        """The outputs, each segment's first carry, and the results of effects."""
         count, specs = len(self._init), [*self._y_specs, *self._step.record_specs]
 
         def segment(index: Any, state: Any) -> Any:
@@ -42,7 +81,7 @@ class Loop:
             def step(offset: Any, state: Any) -> Any:
                 at = index * self._span + offset
                 inputs = [*state[0], *(tf.gather(x, at) for x in self._xs)]
-                outputs, records = self._step.run(inputs, self._step.constants)
+                outputs, records = self._step.run(inputs, self._constants)
                 return self._carried(outputs), _write(state[1], at, [*outputs[count:], *records])
 
             checkpoints = _write(checkpoints, index, carry)
@@ -51,27 +90,22 @@ class Loop:
 
         state = self._init, _arrays(self._init, self._segments), _arrays(specs, self._length)
         carry, checkpoints, arrays = _repeat(self._segments, self._segments, segment, state)
-        self._checkpoints = self._stack(checkpoints, self._init, None)
-        stacked = self._stack(arrays, specs, self._known)
-        self._records = stacked[len(self._y_specs) :]
+        stacked, ys = self._stack(arrays, specs, self.known_length), len(self._y_specs)
+        return [*carry, *stacked[:ys]], self._stack(checkpoints, self._init, None), stacked[ys:]
 
-        outputs = [*carry, *stacked[: len(self._y_specs)]]
-        self._outputs, self._inputs = outputs, [*self._init, *self._xs, *self._step.constants]
-        if not (_floats(outputs) and _floats(self._inputs)):
-            return outputs
-        rerouted = private.with_gradient(_floats(outputs), _floats(self._inputs), self._gradient)
-        return _with_floats(outputs, rerouted)
-
-    def _gradient(self, incoming: Sequence[Any]) -> list[Any]:
-        carried, constants = _floats(self._init), _floats(self._step.constants)
-        seeds = [None if seed is None else tf.convert_to_tensor(seed) for seed in incoming]
+    def backward(
+        self, checkpoints: Tensors, records: Tensors, seeds: list[Any], checkpoint_seeds: list[Any]
+    ) -> list[Any]:
+        """The gradients of the inputs that have any. A second derivative seeds the checkpoints."""
+        carried, constants = _floats(self._init), _floats(self._constants)
         y_seeds = seeds[len(carried) :]
         connected: list[bool] = []
 
         def segment(done: Any, state: Any) -> Any:
             carry_seeds, totals, x_arrays = state
             index = self._segments - 1 - done
-            slopes = self._segment_gradients(index, carry_seeds, y_seeds, connected)
+            first = _shaped_like([tf.gather(kept, index) for kept in checkpoints], self._init)
+            slopes = self._segment_gradients(index, first, records, carry_seeds, y_seeds, connected)
             x_slopes = slopes[len(carried) : len(slopes) - len(constants)]
 
             def store(offset: Any, arrays: Any) -> Any:
@@ -83,17 +117,21 @@ class Loop:
             totals = [
                 t + s for t, s in zip(totals, slopes[len(slopes) - len(constants) :], strict=True)
             ]
-            return _shaped_like(slopes, carried), _shaped_like(totals, constants), x_arrays
+            carry_slopes = [
+                slope if seed is None else slope + tf.gather(seed, index)
+                for slope, seed in zip(slopes, checkpoint_seeds, strict=False)
+            ]
+            return _shaped_like(carry_slopes, carried), _shaped_like(totals, constants), x_arrays
 
         x_specs = [tf.TensorSpec(x.shape[1:], x.dtype) for x in _floats(self._xs)]
-        first = [tf.zeros_like(c) if s is None else s for c, s in zip(carried, seeds, strict=False)]
+        last = [tf.zeros_like(c) if s is None else s for c, s in zip(carried, seeds, strict=False)]
         state = (
-            _shaped_like(first, carried),
+            _shaped_like(last, carried),
             [*map(tf.zeros_like, constants)],
             _arrays(x_specs, self._length),
         )
         carry_slopes, totals, x_arrays = _repeat(self._segments, self._segments, segment, state)
-        slopes = [*self._stack(x_arrays, x_specs, self._known), *totals]
+        slopes = [*self._stack(x_arrays, x_specs, self.known_length), *totals]
         used = connected[len(carried) :]
         return [
             *carry_slopes,
@@ -101,16 +139,19 @@ class Loop:
         ]
 
     def _segment_gradients(
-        self, index: Any, carry_seeds: Tensors, y_seeds: list[Any], connected: list[bool]
+        self,
+        index: Any,
+        first: Tensors,
+        records: Tensors,
+        carry_seeds: Tensors,
+        y_seeds: list[Any],
+        connected: list[bool],
     ) -> Tensors:
         """Replays a segment as a loop of its own, which TensorFlow then differentiates."""
         # XLA needs every segment to have one size, so a short last one repeats its last row.
         rows = tf.minimum(index * self._span + tf.range(self._span), self._length - 1)
-        first = _shaped_like([tf.gather(kept, index) for kept in self._checkpoints], self._init)
         xs = [tf.gather(x, rows) for x in self._xs]
-        constants = _with_floats(
-            self._step.constants, [*map(tf.identity, _floats(self._step.constants))]
-        )
+        constants = _with_floats(self._constants, [*map(tf.identity, _floats(self._constants))])
         specs = [tf.TensorSpec(x.shape[1:], x.dtype) for x in xs]
         sources = [
             array.unstack(x) for array, x in zip(_arrays(specs, self._span), xs, strict=True)
@@ -118,9 +159,9 @@ class Loop:
         seeded = [at for at, seed in enumerate(y_seeds) if seed is not None]
 
         def step(offset: Any, state: Any) -> Any:
-            records = [tf.gather(record, index * self._span + offset) for record in self._records]
+            recorded = [tf.gather(record, index * self._span + offset) for record in records]
             inputs = [*state[0], *(source.read(offset) for source in sources)]
-            outputs = self._step.replay(inputs, constants, records)
+            outputs = self._step.replay(inputs, constants, recorded)
             ys = _floats(outputs[len(first) :])
             return self._carried(outputs), _write(state[1], offset, [ys[at] for at in seeded])
 
@@ -148,7 +189,7 @@ class Loop:
     def _stack(self, arrays: list[Any], specs: Sequence[Any], length: int | None) -> Tensors:
         stacks = []
         for array, spec in zip(arrays, specs, strict=True):
-            if spec.shape.is_fully_defined() or self._known:
+            if spec.shape.is_fully_defined() or self.known_length:
                 stack = array.stack()
             else:
                 # An empty array cannot be stacked while its elements' sizes are unknown.
@@ -166,6 +207,7 @@ def _repeat(count: Any, most: Any, body: Callable[[Any, Any], Any], state: Any) 
         (0, state),
         parallel_iterations=1,
         maximum_iterations=most,
+        name=_NAME,
     )[1]
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from . import effects, inline
+from . import effects, inline, private
 from .buffers import Key, key
-from .region import is_differentiable
+from .effects import is_differentiable
 from .step import inputs_first
 
-_READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 # A draw is as large as an activation. Its seed is two numbers, so the seed is what is kept.
 _SEEDED = {
@@ -36,6 +36,7 @@ class LoopStep:
         self.output_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in body.outputs]
 
         variables = {id(variable.handle): variable for variable in traced.variables}
+        self._handles = [variable.handle for variable in traced.variables]
         trained: dict[tf.Operation, str] = {}
         self._constant: set[tf.Operation] = set()
         self.constants: list[tf.Tensor] = []
@@ -55,7 +56,7 @@ class LoopStep:
             {key(t): t for op in needed for t in op.inputs if self._is_effect(t.op)}.values()
         )
         self.record_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._records]
-        for op in (tensor.op for tensor in self._records):
+        for op in (tensor.op for tensor in self._records if not _is_choice(tensor.op)):
             if name := next((trained[t.op] for t in op.inputs if t.op in trained), None):
                 raise _cannot_replay(
                     f"it changes the trainable {name!r}, or reads it in control flow"
@@ -81,26 +82,44 @@ class LoopStep:
         recorded = dict(zip(map(key, self._records), records, strict=True))
 
         def emit(op: tf.Operation, given: list[tf.Tensor], calls: inline.Calls) -> list[Any]:
-            if op in self._needed:
-                return self._emit(op, given)
-            return [recorded.get(key(tensor)) for tensor in op.outputs]
+            if op not in self._needed:
+                return [recorded.get(key(tensor)) for tensor in op.outputs]
+            outputs = self._emit(op, given)
+            if private.has_custom_gradient(op) and any(
+                self._reads_constant(t.op) for t in op.inputs
+            ):
+                self._lend_variables(outputs[0].op)
+            return outputs
 
         return inline.replay(self._body, [*inputs, *constants], emit)
+
+    def _lend_variables(self, op: tf.Operation) -> None:
+        """A custom gradient may read variables, and a loop's gradient gets only the loop's own."""
+        handles = {id(handle): op.graph.capture(handle) for handle in self._handles}
+        private.redirect_gradient(op, lambda tensor: handles.get(id(tensor), tensor))
 
     def _reads_constant(self, op: tf.Operation) -> bool:
         return op.type in _READS and op.inputs[0].op in self._constant
 
     def _is_effect(self, op: tf.Operation) -> bool:
-        return effects.is_stateful(op.type) and not self._reads_constant(op)
+        return _is_choice(op) or (effects.is_stateful(op.type) and not self._reads_constant(op))
 
     def _emit(self, op: tf.Operation, given: list[tf.Tensor]) -> list[tf.Tensor]:
         if not self._reads_constant(op):
             return list(inline.copy(op, given, ()))
         if op.type == "ResourceGather":
             return [tf.gather(*given, batch_dims=op.get_attr("batch_dims"))]
+        if op.type == "ResourceGatherNd":
+            return [tf.gather_nd(*given)]
         return [
             given[0] if op.type == "ReadVariableOp" else tf.shape(given[0], op.outputs[0].dtype)
         ]
+
+
+def _is_choice(op: tf.Operation) -> bool:
+    """An index, such as a decoder's next token, which the replay must not pick afresh."""
+    is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
+    return is_stackable and op.type != "Where" and effects.obstacle(op) == effects.CHOICE
 
 
 def _with_seed(

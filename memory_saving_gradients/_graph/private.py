@@ -3,24 +3,27 @@
 import contextlib
 import functools
 import inspect
-import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager import context, record
+from tensorflow.core.function.trace_type import default_types
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.ops import (
     control_flow_util,
     gradients_impl,
-    gradients_util,
     handle_data_util,
 )
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NOTES = "_memory_saving_gradients"
 
 # Taken from where they are defined, which no patch touches, so that a patch cannot call itself.
 STOCK_GRADIENTS_MODULE = gradients_impl
@@ -43,14 +46,26 @@ def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_input(before)
 
 
-def set_control_inputs(op: tf.Operation, before: Sequence[tf.Operation]) -> None:
-    op._remove_all_control_inputs()
-    op._add_control_inputs(before)
+def attached(owner: Any, name: str, make: Callable[[], T]) -> T:
+    """The library's own note on a graph or a function. It refers to its owner, and dies with it."""
+    if not hasattr(owner, _NOTES):
+        setattr(owner, _NOTES, {})
+    notes = getattr(owner, _NOTES)
+    if name not in notes:
+        notes[name] = make()
+    note: T = notes[name]
+    return note
 
 
-def when_traced(callback: Callable[[], None]) -> None:
-    """Calls back when the function that is being traced has all its ops."""
-    ops.add_exit_callback_to_default_func_graph(callback)
+def operation_count(graph: tf.Graph) -> int:
+    return int(graph.num_operations())
+
+
+def create_op(
+    op_type: str, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.DType], attributes: Any
+) -> tf.Operation:
+    graph = tf.compat.v1.get_default_graph()
+    return graph._create_op_internal(op_type, list(inputs), list(outputs), attrs=attributes)
 
 
 def creation_index(op: tf.Operation) -> int:
@@ -102,12 +117,21 @@ def in_v1_control_flow(op: tf.Operation) -> bool:
     )
 
 
+def has_v1_control_flow(graph: tf.Graph) -> bool:
+    keys = tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT
+    return graph._get_control_flow_context() is not None or any(map(graph._collections.get, keys))
+
+
+def current_pivot(graph: tf.Graph) -> tf.Operation | None:
+    """The op that all of the v1 branch being built waits for."""
+    owner = graph._get_control_flow_context()
+    while owner is not None and not owner.IsCondContext():
+        owner = owner.outer_context
+    return None if owner is None else owner.pivot.op
+
+
 def compiled_by_xla(graph: tf.Graph) -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
-
-
-def is_call(op: tf.Operation) -> bool:
-    return bool(gradients_util._IsPartitionedCall(op) or op.graph._is_function(op.type))
 
 
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
@@ -209,6 +233,15 @@ def standing_in_for(original: Callable[..., Any]) -> Callable[[Function], Functi
     return decorate
 
 
+def exposing(wrapper: Function, original: Callable[..., Any]) -> Function:
+    """Gives `wrapper` a `__wrapped__`, which a `tf.function` argument would be replaced by."""
+    reference = weakref.ref(wrapper)
+    vars(wrapper).update(
+        __wrapped__=original, __tf_tracing_type__=lambda _: default_types.Weakref(reference)
+    )
+    return wrapper
+
+
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as AutoGraph would have run it, had the user called it here."""
     autograph = tf.__internal__.autograph
@@ -221,6 +254,12 @@ def is_jit_compiled(function: Any) -> bool | None:
     return function._jit_compile
 
 
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """No tape sees the ops that are made inside."""
+    paused: contextlib.AbstractContextManager[None] = record.stop_recording()
+    return paused
+
+
 def is_recording() -> bool:
     return bool(record.could_possibly_record())
 
@@ -228,27 +267,26 @@ def is_recording() -> bool:
 def with_gradient(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],
-    gradient: Callable[[Sequence[Any]], list[Any]],
+    gradient: Callable[[list[tf.Tensor], list[tf.Tensor], list[Any]], list[Any]],
 ) -> list[tf.Tensor]:
-    """Passes `outputs` on, and sends their gradients through `gradient` straight to `inputs`.
+    """Passes `outputs` on. `gradient(outputs, inputs, seeds)` takes theirs straight to `inputs`.
 
     `tf.custom_gradient` would register the function globally and so keep its graph alive. Here,
     a graph that is exported falls back to the stock gradient.
     """
     count = len(outputs)
+
+    def of_op(op: tf.Operation, *seeds: Any) -> list[Any]:
+        slopes = gradient(op.outputs[:count], list(op.inputs[count:]), list(seeds[:count]))
+        return [None] * count + slopes
+
     passed = identity_n([*outputs, *inputs], "checkpoint")
-    passed[0].op._gradient_function = lambda _, *dys: [None] * count + gradient(dys[:count])
-    record.record_operation("Checkpoint", passed[:count], list(inputs), lambda *dys: gradient(dys))
-    return list(passed[:count])
-
-
-def partial_gradients(
-    ys: Sequence[tf.Tensor], xs: Sequence[tf.Tensor], seeds: Sequence[Any], forward: tf.Graph
-) -> list[Any]:
-    """Differentiates ops of `forward` in the current graph, as far as `xs` and no further."""
-    return list(
-        gradients_util._GradientsHelper(ys, xs, seeds, stop_gradients=xs, src_graph=forward)
+    op = passed[0].op
+    op._gradient_function = of_op
+    record.record_operation(
+        "Checkpoint", passed[:count], list(inputs), lambda *seeds: of_op(op, *seeds)[count:]
     )
+    return list(passed[:count])
 
 
 @contextlib.contextmanager
@@ -262,6 +300,10 @@ def intercepting_captures(
         yield
     finally:
         graph.capture = capture
+
+
+def has_custom_gradient(op: tf.Operation) -> bool:
+    return "_gradient_op_type" in op.node_def.attr
 
 
 def redirect_gradient(copy: tf.Operation, swap: Callable[[tf.Tensor], tf.Tensor]) -> None:
@@ -287,16 +329,6 @@ def no_control_dependencies(graph: tf.Graph) -> Iterator[None]:
 def sublayers(layer: Any) -> list[Any]:
     """A Keras layer and all those inside it."""
     return list(layer._flatten_layers())
-
-
-def calling_context() -> tuple[Any, ...]:
-    """What a call inherits without arguments: its device, and the outer layer's `training`."""
-    calls = []
-    if state := sys.modules.get("keras.src.backend.common.global_state"):
-        calls.append(state.get_global_attribute("current_call_ctx"))
-    if utilities := sys.modules.get("tf_keras.src.engine.base_layer_utils"):
-        calls.append(utilities.call_context())
-    return context.context().device_name, *(getattr(call, "training", None) for call in calls)
 
 
 def parse_trace(data: bytes) -> Any:

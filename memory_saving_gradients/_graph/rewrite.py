@@ -3,18 +3,20 @@
 import tensorflow as tf
 
 from .. import _op_types
+from .._analysis.sessions import Demands
 from .._planner.ordering import Schedule
-from . import private
+from .._transforms import edits
+from .._transforms.copies import copy_op
+from .._transforms.pooling import pool_again
+from . import effects, private
 from .buffers import Key, key
 from .extract import Extraction
-from .gates import Gate, needs_data_gates
-
-SCOPE = "recompute"
+from .gates import SCOPE, Gate, needs_data_gates
 
 
 def rewrite(extraction: Extraction, schedule: Schedule) -> None:
     graph = extraction.step.graph
-    with graph.as_default(), graph.name_scope(None), graph.name_scope(SCOPE):
+    with graph.as_default(), private.unrecorded(), graph.name_scope(None), graph.name_scope(SCOPE):
         with graph.colocate_with(None, ignore_existing=True), graph.device(None):
             _Rewriter(extraction, schedule).run()
 
@@ -29,7 +31,23 @@ class _Rewriter:
         self._buffers = list(extraction.tensors)
         self._views: dict[tuple[int, Key], tf.Tensor] = {}
         self._snapshots: dict[Key, tf.Tensor] = {}
-        self._gates: dict[int, Gate] = {}
+        self._gates: dict[tuple[int, int], Gate] = {}
+        self._demands = Demands(self._graph, effects.is_stateful)
+        self._given = self._what_is_given()
+
+    def _what_is_given(self) -> list[int]:
+        """For each step, the demands that are met whenever it runs. A copy runs for any reader."""
+        trace, forward = self._trace, self._trace.problem.forward
+        steps, birth = trace.steps.tolist(), trace.birth.tolist()
+        given = [
+            -1 if step >= forward > number else self._demands.of(self._extraction.ops[number])
+            for step, number in enumerate(steps)
+        ]
+        for step in reversed(range(forward, len(steps))):
+            for maker in (birth[buffer] for buffer in trace.reads[step]):
+                if maker >= forward > steps[maker]:
+                    given[maker] &= given[step]
+        return given
 
     def run(self) -> None:
         forward = self._trace.problem.forward
@@ -38,11 +56,19 @@ class _Rewriter:
             if step >= forward > number:
                 op = self._copy(step, op)
             elif step >= forward:
-                for index, tensor in enumerate(self._inputs(step, op)):
-                    if tensor is not op.inputs[index]:
-                        private.rewire(op, index, tensor)
+                self._redirect(op, self._inputs(step, op))
             self._ops.append(op)
         self._order()
+
+    def _redirect(self, op: tf.Operation, inputs: list[tf.Tensor]) -> None:
+        moved = [index for index, tensor in enumerate(inputs) if tensor is not op.inputs[index]]
+        for index in moved:
+            edits.redirect(op, index, inputs[index])
+        if 0 in moved and (pooled := pool_again(op)) is not None:
+            edits.redirect(op, 1, pooled)
+
+    def _may_wait(self, given: int, earlier: int) -> bool:
+        return not self._given[earlier] & ~given
 
     def _order(self) -> None:
         steps, forward = self._trace.steps, self._trace.problem.forward
@@ -55,11 +81,13 @@ class _Rewriter:
             may_change = step >= forward or self._graph.building_function
             if not may_change or before in shadows or op in shadows:
                 continue
+            if not self._may_wait(self._given[step], earlier):
+                continue
             if not self._by_data:
                 private.add_control_input(op, before)
             elif op.type in _op_types.DRAWS and step < forward:
                 # XLA would draw every dropout's noise at the start, and hold it.
-                self._gate(earlier).hold(op)
+                self._gate(earlier, self._given[step]).hold(op)
 
     def _copy(self, step: int, op: tf.Operation) -> tf.Operation:
         extraction = self._extraction
@@ -69,13 +97,21 @@ class _Rewriter:
         ]
         if step in self._schedule.gates:
             large = [i for i, t in enumerate(op.inputs) if extraction.number(t) is not None]
-            copy = self._gate(self._schedule.gates[step]).copy(op, inputs, large, op.name)
+            gate = self._gate(self._schedule.gates[step], self._given[step])
+            copy = gate.copy(op, inputs, large, op.name)
         else:
-            copy = private.copy_op(op, inputs, self._graph, op.name)
+            copy = copy_op(op, inputs, self._graph, op.name)
+        self._note_inputs(op, copy)
         for original, output in zip(op.outputs, copy.outputs, strict=True):
             if key(original) in extraction.numbers:
                 self._buffers.append(self._adopt(original, output))
         return copy
+
+    def _note_inputs(self, op: tf.Operation, copy: tf.Operation) -> None:
+        """A shadow never runs, so a later derivative must pass through its copy instead."""
+        if op in self._extraction.step.shadows.calls:
+            for index, tensor in enumerate(op.inputs):
+                edits.note(copy, index, tensor)
 
     def _adopt(self, original: tf.Tensor, copy: tf.Tensor) -> tf.Tensor:
         if not self._graph.building_function:
@@ -83,25 +119,39 @@ class _Rewriter:
             self._graph.prevent_feeding(original)
         return copy
 
-    def _gate(self, step: int) -> Gate:
-        if step not in self._gates:
-            losses, calls = self._extraction.step.losses, self._extraction.step.shadows.calls
-            after = [self._ops[step]] if step >= 0 else [calls.get(t.op, t.op) for t in losses]
+    def _gate(self, step: int, given: int) -> Gate:
+        """A gate that opens after `step`, or as near before it as the `given` demands allow."""
+        if (step, given) not in self._gates:
+            after = self._awaited(step, given)
             if self._by_data:
-                after += self._loose_ends(step)
-            self._gates[step] = Gate(after, self._by_data)
-        return self._gates[step]
+                after += self._loose_ends(step, given)
+            self._gates[step, given] = Gate(after, self._by_data)
+        return self._gates[step, given]
 
-    def _loose_ends(self, step: int) -> list[tf.Operation]:
-        """The ops since the last gate that lead to no later one: mostly weights' gradients.
+    def _awaited(self, step: int, given: int) -> list[tf.Operation]:
+        calls, problem = self._extraction.step.shadows.calls, self._trace.problem
+        losses = [calls.get(t.op, t.op) for t in self._extraction.step.losses]
+        losses = [op for op in losses if not self._demands.of(op) & ~given]
+        for earlier in reversed(range(step + 1 if step >= 0 else 0 if losses else problem.forward)):
+            described = problem.ops[self._trace.steps[earlier]]
+            is_usable = earlier == step or (described.orderable and not described.early)
+            if is_usable and self._may_wait(given, earlier):
+                return [self._ops[earlier]]
+        return losses
 
-        XLA may put them off to the end of the step, and hold all that they read until then.
-        """
+    def _loose_ends(self, step: int, given: int) -> list[tf.Operation]:
+        """XLA would put off the weights' gradients since the last gate to the end of the step."""
         trace = self._trace
-        start = max([trace.problem.forward - 1, *(gate for gate in self._gates if gate < step)])
+        start = max([trace.problem.forward - 1, *(gate for gate, _ in self._gates if gate < step)])
         read = {trace.birth[b] for reads in trace.reads[start + 1 : step + 1] for b in reads}
-        is_backward = trace.steps >= trace.problem.forward
-        return [self._ops[s] for s in range(start + 1, step) if is_backward[s] and s not in read]
+        return [
+            self._ops[s]
+            for s in range(start + 1, step)
+            if trace.steps[s] >= trace.problem.forward
+            and s not in read
+            and trace.problem.ops[trace.steps[s]].orderable
+            and self._may_wait(given, s)
+        ]
 
     def _inputs(self, step: int, op: tf.Operation) -> list[tf.Tensor]:
         """The op's inputs, each as the schedule has it read at this step."""
@@ -123,7 +173,8 @@ class _Rewriter:
         for view in reversed(chain):
             if (buffer, key(view)) not in self._views:
                 inputs = [result, *view.op.inputs[1:]]
-                copy = private.copy_op(view.op, inputs, self._graph, view.op.name)
+                copy = copy_op(view.op, inputs, self._graph, view.op.name)
+                self._note_inputs(view.op, copy)
                 self._views[buffer, key(view)] = self._adopt(view, copy.outputs[0])
             result = self._views[buffer, key(view)]
         return result

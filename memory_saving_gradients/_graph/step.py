@@ -1,6 +1,6 @@
 """Finds the ops of one training step, splits them into two passes and puts them in order."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -62,6 +62,19 @@ def inputs_first(
     roots: Sequence[tf.Operation], follow: Callable[[tf.Tensor], bool]
 ) -> list[tf.Operation]:
     """The roots in turn, each after the ops that it reads through tensors that `follow` accepts."""
+    return _depth_first(roots, lambda op: (t.op for t in op.inputs if follow(t)))
+
+
+def parents_first(
+    roots: Sequence[tf.Operation], before: Mapping[tf.Operation, Sequence[tf.Operation]]
+) -> list[tf.Operation]:
+    """The roots that are in `before`, each after all that it lists for them, however deeply."""
+    return _depth_first([op for op in roots if op in before], before.__getitem__)
+
+
+def _depth_first(
+    roots: Sequence[tf.Operation], before: Callable[[tf.Operation], Iterable[tf.Operation]]
+) -> list[tf.Operation]:
     order: list[tf.Operation] = []
     seen: set[tf.Operation] = set()
     pending = [(op, False) for op in reversed(roots)]
@@ -71,7 +84,7 @@ def inputs_first(
             order.append(op)
         elif op not in seen:
             seen.add(op)
-            pending += [(op, True), *((t.op, False) for t in op.inputs if follow(t))]
+            pending += [(op, True), *((parent, False) for parent in before(op))]
     return order
 
 

@@ -12,7 +12,7 @@ from . import effects
 Verdicts = dict[tf.Operation, CheckpointPolicy]
 
 
-def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation]) -> Verdicts:
+def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation], warn: bool = True) -> Verdicts:
     """The verdicts on those of `ops` that make activations."""
     if policy is None:
         return {}
@@ -22,17 +22,22 @@ def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation]) -> Verdicts:
     asked = [
         op for op in ops if op not in fixed and op.type not in _op_types.SOURCES and op.outputs
     ]
-    if unmatched := policies._unmatched(policy, asked):
-        warnings.warn(
-            f"In the policy {policies._label(policy)}, {', '.join(unmatched)} matches no op of "
-            f"the forward pass. It has ops such as {[(op.name, op.type) for op in asked[:3]]}.",
-            stacklevel=2,
-        )
+    if warn:
+        warn_unmatched(policy, asked)
     verdicts = {op: verdict for op in asked if (verdict := policies._ask(policy, op))}
     for op, verdict in verdicts.items():
         if verdict is CheckpointPolicy.MUST_RECOMPUTE and (reason := effects.obstacle(op)):
             raise conflict(policy, op, reason)
     return verdicts
+
+
+def warn_unmatched(policy: Policy, ops: Sequence[tf.Operation]) -> None:
+    if unmatched := policies._unmatched(policy, ops):
+        warnings.warn(
+            f"In the policy {policies._label(policy)}, {', '.join(unmatched)} matches no op of "
+            f"the forward pass. It has ops such as {[(op.name, op.type) for op in ops[:3]]}.",
+            stacklevel=2,
+        )
 
 
 def shape_arithmetic(ops: Sequence[tf.Operation]) -> set[tf.Operation]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._graph.rewrite import SCOPE
+from .._graph.gates import SCOPE
 from .._report.plan import Plan, recent_plans
 from .._report.profile import Profile
 from .._report.tensors import TensorInfo, Timeline

@@ -167,10 +167,7 @@ def test_a_checkpointed_cell_saves_and_a_checkpointed_layer_warns(caplog):
         saves=1.4,
     )
     assert "cannot recompute" not in caplog.text
-    with tf.GradientTape() as tape:
-        layer = msg.checkpoint(lstm())
-        state = layer(tf.ones((2, 3, 4)))
-    tape.gradient(state, layer.trainable_variables)
+    tf.function(msg.checkpoint(lstm())).get_concrete_function(tf.ones((2, 3, 4)))
     assert "checkpoint cannot recompute the loop" in caplog.text
 
 

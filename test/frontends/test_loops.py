@@ -23,8 +23,11 @@ def unrolled(fn, carry, xs):
     return carry, tf.nest.map_structure(lambda *parts: tf.stack(parts), *ys)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_long_loop_saves(mode):
+@pytest.mark.parametrize(
+    ("mode", "persistent"),
+    [*((mode, False) for mode in MODES), ("eager", True), ("function", True)],
+)
+def test_a_long_loop_saves(mode, persistent):
     (w,), xs, init = weights(1), sequence(400, 1), tf.constant(data(512))
 
     def cell(h, x):
@@ -32,7 +35,7 @@ def test_a_long_loop_saves(mode):
 
     def step_of(fold):
         def step(init, xs):
-            with tf.GradientTape() as tape:
+            with tf.GradientTape(persistent) as tape:
                 loss = loss_of(fold(init, xs))
             return tape.gradient(loss, w)
 
@@ -142,9 +145,82 @@ def test_dropout_is_replayed_and_effects_happen_once_a_step(mode, kind):
         (lambda h, x: (tf.tile(h, [2]), x), tf.ones((3, 2)), r"float32\(2,\), not float32\(4,\)"),
         (lambda h, x: (h, x), (tf.ones(3), tf.ones(4)), "one length"),
         (lambda h, x: (h, x), 1.0, "first axis"),
-        (lambda h, x: (tf.py_function(tf.sin, [h], tf.float32), x), tf.ones(3), "stateful op"),
     ],
 )
-def test_wrong_input_is_refused(fn, xs, message):
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_wrong_input_is_refused(mode, fn, xs, message):
     with pytest.raises(ValueError, match=message):
-        msg.scan(fn, tf.ones(2), xs)
+        MODES[mode](lambda: msg.scan(fn, tf.ones(2), xs))()
+
+
+def test_in_a_graph_a_gradient_through_an_effect_is_refused():
+    def cell(h, x):
+        return tf.py_function(tf.sin, [h], tf.float32), x
+
+    with pytest.raises(ValueError, match="stateful op"):
+        tf.function(lambda: msg.scan(cell, tf.ones(2), tf.ones(3)))()
+
+
+class Recurrent(keras.layers.Layer):
+    def __init__(self, loop, cell):
+        super().__init__()
+        self.loop, self.cell = loop, cell
+
+    def call(self, xs):
+        return self.loop(lambda h, x: (self.cell(h + x), h), xs[0], xs)[0]
+
+
+def body_problem(kind, loop):
+    (w,), xs = weights(1), sequence(7)
+    dense = keras.layers.Dense(WIDTH, "tanh", False, "identity", activity_regularizer="l2")
+    dense.build((4, WIDTH))
+    outer, recomputed = Recurrent(loop, dense), tf.recompute_grad(lambda h: tf.tanh(h @ w))
+    cells = {
+        "scan": lambda h, x: loop(lambda h, row: (tf.tanh(h @ w + row), h), h, x)[0],
+        "recompute_grad": lambda h, x: recomputed(h + x),
+        "gather_nd": lambda h, x: tf.tanh(h + x + tf.gather_nd(w, [[1]])),
+        "region": lambda h, x: msg.checkpoint(lambda h: tf.nn.silu(tf.sin(h @ w + x)))(h),
+        "argmax": lambda h, x: tf.tanh(x + h * tf.gather(w, tf.argmax(h, 1))),
+        "regulariser": lambda h, x: dense(h + x),
+    }
+
+    def step():
+        with tf.GradientTape() as tape:
+            if kind == "regulariser in a layer":
+                loss = loss_of(outer(xs))
+            else:
+                loss = loss_of(loop(lambda h, x: (cells[kind](h, x), h), xs[0], xs)[0])
+            loss += sum(dense.losses)
+        slopes = tape.gradient(loss, [w, dense.kernel])
+        return loss, [None if g is None else tf.convert_to_tensor(g) for g in slopes]
+
+    return step
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+@pytest.mark.parametrize(
+    "kind",
+    "scan,recompute_grad,gather_nd,region,argmax,regulariser,regulariser in a layer".split(","),
+)
+def test_whatever_the_body_holds_it_matches_a_python_loop(mode, kind):
+    assert_same(MODES[mode](body_problem(kind, msg.scan))(), body_problem(kind, unrolled)())
+
+
+def test_eagerly_the_python_runs_at_every_step_of_every_call():
+    draws = iter(range(1, 100))
+    for expected in ([1, 2, 3, 4], [5, 6, 7, 8]):
+        with tf.GradientTape() as tape:
+            tape.watch(xs := tf.ones((4, 32)))
+            _, ys = msg.scan(lambda h, x: (h, x * next(draws)), 0.0, xs)
+        assert ys.numpy()[:, 0].tolist() == tape.gradient(ys, xs).numpy()[:, 0].tolist() == expected
+
+
+def test_eagerly_the_weight_gradients_of_many_steps_do_not_pile_up():
+    w, xs = tf.Variable(tf.eye(256)), tf.ones((100, 4, 256))
+
+    def step(loop):
+        with tf.GradientTape() as tape:
+            loss = loss_of(loop(lambda h, x: (tf.tanh(tf.matmul(h, w) + x), x), xs[0], xs)[0])
+        return tape.gradient(loss, w)
+
+    compare(lambda: step(unrolled), lambda: step(msg.scan), saves=5)

@@ -1,7 +1,8 @@
 """`checkpoint`, under TensorFlow's own tape."""
 
-import gc
-import weakref
+import copy
+import inspect
+from functools import partial, reduce
 
 import keras
 import numpy as np
@@ -16,6 +17,7 @@ from support import (
     chain,
     compare,
     data,
+    every,
     loss_of,
     session_step,
     v1_weights,
@@ -153,10 +155,10 @@ def test_late_weight_gradients_never_pile_up():
     assert working_memory(lambda: step(x), runs=100) < plain_peak / 2
 
 
-@pytest.mark.parametrize("wanted", [0, 6, 12])
-def test_a_region_waits_for_the_weight_gradients_that_are_read_and_no_others(wanted):
+@pytest.mark.parametrize("wanted", [0, 3, 6])
+def test_a_region_waits_for_the_weight_gradients_that_are_asked_for_and_no_others(wanted):
     ws = weights(12)
-    step = tf.function(taped(lambda x: in_sixes(ws)(msg.checkpoint, x), ws[:wanted]))
+    step = tf.function(taped(lambda x: in_sixes(ws)(msg.checkpoint, x), ws[6:][:wanted]))
     slope, *_ = step.get_concrete_function(tf.constant(data())).outputs
     products = [op for op in ancestry([slope]) if op.type == "MatMul"]
     assert sum(op.get_attr("transpose_a") for op in products) == wanted
@@ -238,72 +240,160 @@ def test_a_policy_makes_a_region_selective(mode):
     assert selective > 1.3 * full
 
 
-def test_variables_may_be_made_on_the_first_call():
-    made = []
+def in_function(block):
+    return tf.function(block, autograph=False)
 
-    @msg.checkpoint()
-    def scale(x):
-        if not made:
-            made.append(tf.Variable(3.0))
-        return tf.sin(x) * made[0]
 
-    x = tf.constant(data(4))
-    for _ in range(2):
+def compiled(block):
+    return tf.function(block, autograph=False, jit_compile=True)
+
+
+def in_cond(block):
+    return lambda x: tf.cond(x[0, 0] < 1e9, lambda: block(x), lambda: x)
+
+
+@modes
+@pytest.mark.parametrize("enclose", [in_function, in_cond, compiled])
+def test_a_region_round_a_call_or_a_cond_gives_every_gradient_and_saves(mode, enclose):
+    ws, generator = weights(), tf.random.Generator.from_seed(0)
+    noisy = every(6, lambda x: x * generator.normal([WIDTH], 1, 0.1))
+    blocks = [enclose(partial(chain, ws=ws[i : i + 6], after=noisy)) for i in range(0, 36, 6)]
+
+    def forward(wrap, x):
+        for block in blocks:
+            x = wrap(block)(x)
+        return x
+
+    check_region(mode, forward, ws, state=[generator.state])
+
+
+@modes
+def test_a_region_round_a_saved_model_gives_every_gradient_and_saves(mode, tmp_path):
+    module = tf.Module()
+    module.ws = weights(6)
+    module.run = tf.function(lambda x: chain(x, module.ws), [tf.TensorSpec((None, WIDTH))])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+
+    def forward(wrap, x):
+        for _ in range(6):
+            x = wrap(loaded.run)(x)
+        return x
+
+    check_region(mode, forward, list(loaded.ws))
+
+
+def test_regions_save_inside_a_function_that_an_eager_tape_differentiates():
+    ws, x = weights(), tf.constant(data())
+    stock, ours = (
+        taped(in_function(partial(in_sixes(ws), wrap)), ws) for wrap in (unwrapped, msg.checkpoint)
+    )
+    compare(lambda: stock(x), lambda: ours(x))
+
+
+@modes
+def test_the_tape_is_stock_in_sources_pauses_and_ops_without_a_gradient(mode):
+    ws = weights()
+
+    def step(wrap, x):
+        hidden = []
+
+        def block(x, ws):
+            hidden.append(chain(x, ws[:3]))
+            with tape.stop_recording():
+                # No gradient is registered for this op.
+                side = tf.math.nextafter(x, 9.0) * tf.raw_ops.Zeta(x=2.0, q=tf.reduce_max(ws[0]))
+            return chain(hidden[-1] + tf.sin(side) / 8, ws[3:])
+
         with tf.GradientTape() as tape:
-            y = scale(x)
-        assert tape.gradient(y, made[0]).numpy() == pytest.approx(np.sin(x).sum(), rel=1e-5)
+            for start in range(0, 36, 6):
+                x = wrap(block)(x, ws[start : start + 6])
+            loss = loss_of(x)
+        source, count = hidden[2], len(tape.watched_variables())
+        hidden.clear()
+        return tape.gradient(loss, [source, *ws]), tf.constant(count)
+
+    step, x = MODES[mode](step), tf.constant(data())
+    compare(lambda: step(unwrapped, x), lambda: step(msg.checkpoint, x), saves=1.4)
 
 
-def test_eagerly_a_changed_closure_or_attribute_takes_effect():
-    class Scaler(tf.Module):
-        def __call__(self, x):
-            return x * self.factor * offset
+@modes
+def test_losses_added_inside_regions_get_their_gradients_and_save(mode):
+    def block():
+        penalty = keras.regularizers.L2(1e-3)
+        layers = [keras.layers.Dense(WIDTH, "silu") for _ in range(5)]
+        layers.insert(2, keras.layers.Dense(WIDTH, "tanh", activity_regularizer=penalty))
+        return keras.Sequential([keras.Input((WIDTH,)), *layers])
 
-    scaler, x = Scaler(), tf.constant(1.0)
-    region = msg.checkpoint(scaler)
-    for scaler.factor, offset in [(2.0, tf.constant(1.0)), (3.0, tf.constant(1.0)), (3.0, 5.0)]:
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = region(x)
-        assert tape.gradient(y, x) == scaler.factor * offset
+    blocks = [block() for _ in range(6)]
 
+    def forward(wrap, x):
+        for block in blocks:
+            x = wrap(block)(x)
+        return x + sum(loss for block in blocks for loss in block.losses)
 
-def test_eagerly_a_region_written_out_at_each_step_is_traced_once_and_dies_with_its_layer():
-    from memory_saving_gradients._frontends.eager_regions import _traces
-
-    def step(layer):
-        with tf.GradientTape():
-            msg.checkpoint(layer)(tf.ones((2, 3)))
-            msg.checkpoint(lambda x: layer(x) + 1)(tf.ones((2, 3)))
-        return [id(trace.function) for trace in list(_traces.values())[-2:]]
-
-    layer = keras.layers.Dense(3)
-    step(layer)
-    assert step(layer) == step(layer)
-    alive = weakref.ref(layer.kernel.value)
-    del layer
-    gc.collect()
-    gc.collect()
-    assert alive() is None
+    check_region(mode, forward, [v for block in blocks for v in block.trainable_variables])
 
 
-def test_eagerly_a_region_follows_the_outer_layers_training_flag_and_mask():
-    class Outer(keras.layers.Layer):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.drop = (
-                keras.layers.Embedding(5, 64, mask_zero=True),
-                keras.layers.Dropout(0.5),
-            )
+@modes
+def test_a_persistent_tape_saves_on_each_call(mode):
+    ws, x = weights(), tf.constant(data())
+    unused_branch = every(2, lambda x: x + tf.stop_gradient(tf.tanh(tf.sin(x))) / 8)
 
-        def call(self, ids, training=None):
-            return msg.checkpoint(lambda x: self.drop(x))(self.embed(ids))
+    @MODES[mode]
+    def step(wrap, x):
+        with tf.GradientTape(persistent=True) as tape:
+            y = in_sixes(ws, unused_branch)(wrap, x)
+            losses = loss_of(y), loss_of(y - 1)
+        return [tape.gradient(loss, ws) for loss in losses]
 
-    outer, ids = Outer(), tf.constant([[1, 2, 0]])
-    with tf.GradientTape():
-        results = [outer(ids, training=training) for training in (True, False, True)]
-    assert [bool(tf.reduce_any(y == 0)) for y in results] == [True, False, True]
-    assert results[0]._keras_mask.numpy().tolist() == [[True, True, False]]
+    compare(lambda: step(unwrapped, x), lambda: step(msg.checkpoint, x), saves=1.5)
+
+
+class Scale(tf.Module):
+    def __init__(self):
+        self.w = tf.Variable(1.0)
+
+    def __call__(self, x):
+        return chain(x * self.w, [tf.eye(WIDTH)] * 6)
+
+
+@pytest.mark.parametrize("kind", ["module", "layer"])
+def test_a_deep_copy_has_its_own_weights_and_still_saves(kind):
+    original = Scale()
+    if kind == "layer":
+        original = keras.Sequential([keras.layers.Dense(WIDTH, "tanh") for _ in range(6)])
+        original.build((None, WIDTH))
+    copies = {wrap: copy.deepcopy(wrap(original)) for wrap in (unwrapped, msg.checkpoint)}
+    for variable in original.trainable_variables:
+        variable.assign(variable * 0)
+
+    def step(wrap):
+        run = taped(lambda x: reduce(lambda y, _: copies[wrap](y), range(6), x), [])
+        return partial(run, tf.constant(data()))
+
+    assert np.any(step(msg.checkpoint)())
+    compare(step(unwrapped), step(msg.checkpoint))
+
+
+def test_a_layer_that_is_quantised_after_wrapping_saves():
+    layers = [keras.layers.Dense(WIDTH, "gelu") for _ in range(12)]
+    wrapped = {unwrapped: layers, msg.checkpoint: [*map(msg.checkpoint, layers)]}
+    for layer in layers:
+        layer.build((ROWS, WIDTH))
+        layer.enable_lora(4)
+        layer.quantize("int8")
+    sources = [variable for layer in layers for variable in layer.trainable_variables]
+    forward = lambda wrap, x: reduce(lambda y, layer: layer(y), wrapped[wrap], x)  # noqa: E731
+    check_region("function", forward, sources, saves=1.4)
+
+
+def test_a_layer_that_is_rebuilt_from_its_config_says_that_it_is_plain(caplog):
+    cell = msg.checkpoint(keras.layers.LSTMCell(4, name="wrapped"))
+    keras.layers.RNN(cell)(tf.ones((2, 3, 4)))
+    assert not caplog.text
+    keras.layers.Bidirectional(keras.layers.RNN(cell))
+    assert "checkpoint is not stored with 'wrapped'" in caplog.text
 
 
 @pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
@@ -333,6 +423,7 @@ def test_a_region_survives_being_an_argument_of_a_function():
         lambda block, x: taped(lambda x: in_sixes(ws)(lambda *_, **__: block, x), ws)(x)
     )
     region = msg.checkpoint(chain)
+    assert region.__wrapped__ is chain and inspect.signature(region) == inspect.signature(chain)
     compare(lambda: step(chain, x), lambda: step(region, x), saves=1.8)
 
 

@@ -16,6 +16,7 @@ from support import (
     loss_of,
     script,
     session_step,
+    v1_control_flow,
     v1_weights,
     weights,
 )
@@ -46,15 +47,6 @@ def test_speed_saves_without_recomputing_products():
     assert not [name for name in msg.last_plan().recomputed if "MatMul" in name]
 
 
-@contextlib.contextmanager
-def v1_control_flow():
-    v1.disable_control_flow_v2()
-    try:
-        yield
-    finally:
-        v1.enable_control_flow_v2()
-
-
 def flow(x):
     x = v1.cond(tf.reduce_sum(x) > 0, lambda: tf.sin(x), lambda: tf.tanh(x) * x)
     return v1.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y) + x), (0, x))[1]
@@ -65,6 +57,76 @@ def test_what_lies_around_control_flow_saves(version):
     with version():
         steps = [chain_step(g, every(DEPTH // 2, flow)) for g in (v1.gradients, msg.gradients)]
     compare(*steps, saves=1.4)
+
+
+def normalised(x, training):
+    mean = v1.Variable(np.zeros(x.shape[1], "f4"))
+    return v1.cond(training, lambda: x - tf.reduce_mean(x, 0) / 2, lambda: x - mean)
+
+
+FLAGGED = {
+    "cond": lambda x, training: v1.cond(training, lambda: tf.sin(x), lambda: x * 2),
+    "one-sided": lambda x, training: x + v1.cond(training, lambda: tf.sin(x), lambda: 0.0),
+    "normalisation": normalised,
+    "dropout": lambda x, training: v1.cond(
+        training, lambda: tf.nn.dropout(x, 0.1, seed=1), lambda: x
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FLAGGED)
+def test_a_v1_cond_on_a_fed_flag_saves_on_both_branches(kind):
+    def build(gradients):
+        with v1_control_flow(), tf.Graph().as_default():
+            x, training = v1.placeholder(tf.float32, data().shape), v1.placeholder(tf.bool, [])
+            ws, after = v1_weights(), every(13, lambda y: tf.tanh(FLAGGED[kind](y, training)))
+            slopes, session = gradients(loss_of(chain(x, ws, after)), ws), v1.Session()
+            session.run(v1.global_variables_initializer())
+        return partial(lambda rows, flag: session.run(slopes, {x: rows, training: flag}), data())
+
+    stock, ours = build(v1.gradients), build(msg.gradients)
+    for flag in (True, False):
+        compare(partial(stock, flag), partial(ours, flag), saves=1.6)
+
+
+@pytest.mark.parametrize("way", ["gradients", "regions"])
+@pytest.mark.parametrize("tower", [0, 1])
+def test_one_losss_gradients_need_no_feed_or_effect_of_another(way, tower):
+    def build(ours):
+        wrap = msg.checkpoint if ours and way == "regions" else lambda block: block
+        with tf.Graph().as_default():
+            ws, losses, feeds, counters = [v1_weights(), v1_weights()], [], [], []
+            for own in ws:
+                feeds.append(y := v1.placeholder(tf.float32, data().shape))
+                counters.append(v1.Variable(0.0))
+                y += 0 * counters[-1].assign_add(1)
+                for start in range(0, DEPTH, 6):
+                    y = wrap(chain)(y, own[start : start + 6])
+                losses.append(loss_of(y))
+            gradients = msg.gradients if ours and way == "gradients" else v1.gradients
+            slopes, session = gradients(losses, [*ws[0], *ws[1]]), v1.Session()
+            session.run(v1.global_variables_initializer())
+        run = partial(session.run, slopes[tower * DEPTH :][:DEPTH], {feeds[tower]: data()})
+        run()
+        assert session.run(counters[1 - tower]) == 0
+        return run
+
+    compare(build(False), build(True), saves=1.8)
+
+
+@pytest.mark.parametrize("kind", ["cond", "while_loop"])
+def test_v1_control_flow_is_named_when_it_keeps_the_peak_high(kind, caplog):
+    def build(x):
+        ws = v1_weights()
+        if kind == "cond":
+            y = v1.cond(x[0, 0] > 0, lambda: chain(x, ws), lambda: x)
+        else:
+            y = v1.while_loop(lambda i, _: i < 9, lambda i, y: (i + 1, chain(y, ws[:4])), (0, x))[1]
+        return msg.gradients(loss_of(y), ws[:4])
+
+    with v1_control_flow():
+        session_step(build)
+    assert "v1 control flow" in caplog.text and "scratch" not in caplog.text
 
 
 @pytest.mark.parametrize("use_resource", [False, True])

@@ -87,7 +87,7 @@ def test_a_list_may_be_filled_while_recording():
     assert len(msg.last_plan().checkpoints) == 6
 
 
-def test_a_jacobian_is_the_same():
+def test_a_jacobian_is_the_same_and_says_that_it_saves_nothing(caplog):
     ws, x = weights(3), tf.constant(data(2))
 
     @tf.function
@@ -97,6 +97,18 @@ def test_a_jacobian_is_the_same():
         return tape.jacobian(y, ws[0])
 
     assert_same(jacobian(msg.GradientTape), jacobian(tf.GradientTape))
+    assert "no memory is saved" in caplog.text and "jacobian" in caplog.text
+
+
+def test_sparse_and_missing_targets_save():
+    ws = weights()
+
+    def step(tape_class, x):
+        with tape_class() as tape:
+            y = tf.IndexedSlices(chain(x, ws) ** 2, tf.range(ROWS))
+        return tape.gradient([y, None], ws)
+
+    check_tape(step)
 
 
 def test_eagerly_the_gradients_are_right_with_one_warning():

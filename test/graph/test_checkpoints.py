@@ -138,3 +138,12 @@ def test_wrong_input_names_its_cause_and_rewires_nothing(options, error, message
 def test_marking_a_keras_tensor_is_an_error():
     with pytest.raises(TypeError, match="Lambda"):
         msg.mark(keras.Input([2]))
+
+
+def test_a_stray_mark_that_holds_the_default_high_is_named(caplog):
+    chain_plan(every(6, msg.mark))
+    chain_plan(lambda index, x: msg.mark(x) if index == 1 else x, checkpoints="collection")
+    assert "follows the marks" not in caplog.text
+    plan = chain_plan(lambda index, x: msg.mark(x) if index == 30 else x)
+    assert "follows the marks, such as 'layer30/Tanh:0'" in caplog.text
+    assert "follows the marks" in str(plan)

@@ -1,0 +1,57 @@
+"""A hook round everything that TensorFlow differentiates.
+
+`tf.gradients`, tapes, and the gradients of calls, conditionals and loops all pass through two
+functions. They are wrapped when the library first changes a graph or runs a region, and stay so,
+because that graph or tape may be differentiated at any later time. Others pass straight through.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import imperative_grad
+from tensorflow.python.framework import composite_tensor_gradient
+from tensorflow.python.ops import gradients_util
+
+from .patching import wrap
+
+# Gets the graph of the forward ops, the losses' given gradients and a function that differentiates.
+GraphHook = Callable[[tf.Graph, Any, Callable[[], Any]], Any]
+
+_HELPER = inspect.signature(gradients_util._GradientsHelper)
+_TAPE = inspect.signature(imperative_grad.imperative_grad)
+_for_good = contextlib.ExitStack()
+
+
+@functools.cache
+def surround_graph_gradients(hook: GraphHook) -> None:
+    def helper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = _HELPER.bind(*args, **kwargs).arguments
+        forward = given.get("src_graph") or tf.compat.v1.get_default_graph()
+        return hook(forward, given.get("grad_ys"), lambda: stock(*args, **kwargs))
+
+    def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            return stock(*args, **kwargs)
+        seeds = _TAPE.bind(*args, **kwargs).arguments.get("output_gradients")
+        return hook(tf.compat.v1.get_default_graph(), seeds, lambda: stock(*args, **kwargs))
+
+    wrap(_for_good, gradients_util, "_GradientsHelper", helper)
+    wrap(_for_good, imperative_grad, "imperative_grad", tape)
+
+
+@functools.cache
+def surround_tape_gradients(hook: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with hook():
+            return stock(*args, **kwargs)
+
+    wrap(_for_good, imperative_grad, "imperative_grad", tape)
+
+
+def differentiated_parts(values: Sequence[Any]) -> list[Any]:
+    """The tensors that a tape differentiates for these, such as a ragged tensor's flat values."""
+    return list(composite_tensor_gradient.get_flat_tensors_for_gradients(list(values)))

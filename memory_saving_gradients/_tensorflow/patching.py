@@ -1,0 +1,37 @@
+"""Changes to TensorFlow's own attributes that last only while someone needs them."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class Shared:
+    """A change that lasts from its first user's entry until its last user's exit."""
+
+    def __init__(self, apply: Callable[[contextlib.ExitStack], None]) -> None:
+        self._apply, self._undo = apply, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._apply(self._undo)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `undo` closes, a call of `owner.name` goes to `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    undo.callback(setattr, owner, name, original)
+    setattr(owner, name, wrapped)

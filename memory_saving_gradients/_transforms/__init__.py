@@ -1,0 +1,1 @@
+"""Everything that changes a graph, or what a tape has recorded."""

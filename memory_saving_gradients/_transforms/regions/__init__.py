@@ -1,0 +1,1 @@
+"""Regions: stretches of the forward pass that are recomputed under stock gradients."""

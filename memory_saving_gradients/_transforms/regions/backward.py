@@ -1,0 +1,254 @@
+"""Points the gradient ops that TensorFlow has just built at copies of the regions' ops."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import tensorflow as tf
+
+from ... import _op_types
+from ..._analysis import comparisons
+from ..._analysis.sessions import Demands
+from ..._graph import effects, private
+from ..._graph.buffers import Key, key
+from ..._graph.gates import SCOPE, Gate, loose_ends, needs_data_gates
+from ..._graph.step import inputs_first, parents, parents_first, tensors_in
+from .. import edits
+from ..copies import copy_op, dummy
+from ..pooling import pool_again
+from .marks import Region, regions_of
+
+# The newest forward op that a gradient op depends on, and then the longest path that leads to it.
+Lateness = tuple[float, int]
+
+
+def with_regions(forward: tf.Graph, seeds: Any, differentiate: Callable[[], Any]) -> Any:
+    """Differentiates ops of `forward` in the current graph, with its regions recomputed."""
+    if not regions_of(forward):
+        return differentiate()
+    return _BackwardPass(forward, tf.compat.v1.get_default_graph()).build(seeds, differentiate)
+
+
+class _BackwardPass:
+    def __init__(self, forward: tf.Graph, graph: tf.Graph) -> None:
+        self._forward, self._graph = forward, graph
+        self._start = private.operation_count(graph)
+        self._gradient_ops: set[tf.Operation] = private.attached(forward, "gradient_ops", set)
+        self._regions = {region: self._dropped(region) for region in regions_of(forward)}
+        self._droppable = frozenset().union(*self._regions.values())
+        self._stand_ins: dict[Key, tf.Tensor] = {}
+        self._originals: dict[Key, tf.Tensor] = {}
+        self._copies: dict[Key, tf.Tensor] = {}
+        self._demands = Demands(graph, effects.is_stateful)
+        self._seeds: set[tf.Operation] = set()
+        self._unawaited: list[tf.Operation] = []
+
+    def _dropped(self, region: Region) -> frozenset[tf.Operation]:
+        """What leaves a region is kept, whether it is returned or passed to `add_loss`."""
+        return frozenset(
+            op
+            for op in region.dropped
+            if all(
+                reader in region.ops or reader in self._gradient_ops
+                for tensor in op.outputs
+                for reader in tensor.consumers()
+            )
+        )
+
+    def build(self, seeds: Any, differentiate: Callable[[], Any]) -> Any:
+        graph, is_apart = self._graph, self._graph is not self._forward
+        # The backward pass of a function, a branch or a loop is a graph of its own. What it
+        # captures becomes an output of the forward one for good, so it first gets stand-ins.
+        intercepted = private.intercepting_captures(graph, self._stand_in) if is_apart else None
+        with intercepted or contextlib.nullcontext():
+            gradients = differentiate()
+            given = filter(tf.is_symbolic_tensor, tf.nest.flatten(seeds, expand_composites=True))
+            self._seeds = {(graph.capture(t) if is_apart else t).op for t in given}
+            with (
+                private.unrecorded(),
+                private.no_control_dependencies(graph),
+                graph.name_scope(None),
+                graph.name_scope(SCOPE),
+            ):
+                # Inner regions go first, so that their copies start from the outer ones'.
+                for height in sorted({region.height for region in self._regions}):
+                    level = [region for region in self._regions if region.height == height]
+                    self._recompute(level, tensors_in(gradients, graph))
+        if not is_apart:
+            self._gradient_ops.update(self._new_ops())
+            return gradients
+        for stand_in in self._stand_ins.values():
+            if readers := stand_in.consumers():
+                original = graph.capture(self._originals[key(stand_in)])
+                private.rewire_readers(stand_in, original, readers)
+        return self._after_loose_ends(gradients)
+
+    def _new_ops(self) -> list[tf.Operation]:
+        return list(self._graph.get_operations()[self._start :])
+
+    def _stand_in(self, tensor: tf.Tensor) -> tf.Tensor:
+        if not tf.is_symbolic_tensor(tensor) or tensor.op not in self._droppable:
+            return tensor
+        if key(tensor) not in self._stand_ins:
+            with self._graph.as_default(), private.unrecorded():
+                stand_in = self._stand_ins[key(tensor)] = dummy(tensor)
+            self._originals[key(stand_in)] = tensor
+        return self._stand_ins[key(tensor)]
+
+    def _recompute(self, level: Sequence[Region], results: list[tf.Tensor]) -> None:
+        """Rewires the readers of regions that do not overlap, and gates each region's copies.
+
+        An op's *rank* is the first region whose copies it depends on. A region's gate waits only
+        for ops of higher ranks, which are over before it is needed, so no wait closes a cycle.
+        """
+        new = self._new_ops()
+        before = self._parents_among(new)
+        stateful = [op for op in new if effects.is_stateful(op.type)]
+        needed = set(parents_first([*(t.op for t in results), *stateful], before))
+        # In a graph of its own, even an op that nothing needs would capture what it reads.
+        is_apart = self._graph is not self._forward
+        order = parents_first([op for op in new if is_apart or op in needed], before)
+        owners = {op: rank for rank, region in enumerate(level) for op in self._regions[region]}
+        exact = comparisons.tied(order)
+
+        ranks: dict[tf.Operation, int] = {}
+        lateness: dict[tf.Operation, Lateness] = {}
+        reads: dict[int, list[tuple[tf.Operation, int, tf.Tensor]]] = defaultdict(list)
+        by_rank: dict[int, list[tf.Operation]] = defaultdict(list)
+        for op in order:
+            rank = min((ranks[parent] for parent in before[op]), default=len(level))
+            for index, tensor in enumerate(op.inputs):
+                original = self._originals.get(key(tensor), tensor)
+                if original.op in owners and op not in exact and self._may_read_copies(op):
+                    reads[owners[original.op]].append((op, index, original))
+                    rank = min(rank, owners[original.op])
+            ranks[op], lateness[op] = rank, self._lateness(op, lateness)
+            if op in needed:
+                by_rank[rank].append(op)
+
+        self._unawaited = []
+        for rank in sorted(reads, reverse=True):
+            entering = [
+                tensor
+                for op in by_rank[rank]
+                for tensor in op.inputs
+                if ranks.get(tensor.op, -1) > rank and key(tensor) not in self._originals
+            ]
+            self._replay(level[rank], reads[rank], self._latest(entering, lateness))
+            self._unawaited += loose_ends(by_rank[rank])
+
+    def _parents_among(self, new: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+        among = set(new)
+        before = {
+            op: [p for p in parents(op) if p in among and not p.type.endswith("NextIteration")]
+            for op in new
+        }
+        if self._graph.building_function:
+            # tf.function will chain effects in the order in which they were written.
+            for first, second in pairwise(op for op in new if effects.is_stateful(op.type)):
+                before[second].append(first)
+        return before
+
+    def _may_read_copies(self, op: tf.Operation) -> bool:
+        # Beside the forward pass, a shape is read as soon as its tensor exists, and holds nothing.
+        is_early = op.type in _op_types.SHAPES and not op.control_inputs
+        return effects.is_orderable(op) and not (is_early and self._graph is self._forward)
+
+    def _lateness(self, op: tf.Operation, known: dict[tf.Operation, Lateness]) -> Lateness:
+        def of(parent: tf.Operation) -> Lateness:
+            if parent in self._seeds:
+                return float("inf"), 0
+            if parent in known:
+                return known[parent]
+            return 0 if parent.type in _op_types.SOURCES else private.creation_index(parent), 0
+
+        if op.type in _op_types.SHAPES:
+            return 0, 0
+        newest, length = max((of(tensor.op) for tensor in op.inputs), default=(0, 0))
+        return newest, length + 1
+
+    @staticmethod
+    def _latest(
+        tensors: list[tf.Tensor], lateness: dict[tf.Operation, Lateness]
+    ) -> list[tf.Tensor]:
+        """The tensors that can be waited for, the latest first: that is the incoming gradient."""
+        usable = [t for t in tensors if effects.is_differentiable(t) and t.op in lateness]
+        usable.sort(key=lambda tensor: lateness[tensor.op], reverse=True)
+        while usable and effects.may_be_regrouped(usable[0].op):
+            inputs = [t for t in usable[0].op.inputs if t.op in lateness]
+            if not inputs:
+                break
+            usable[0] = max(inputs, key=lambda tensor: lateness[tensor.op])
+        return usable
+
+    def _replay(
+        self,
+        region: Region,
+        reads: list[tuple[tf.Operation, int, tf.Tensor]],
+        entering: list[tf.Tensor],
+    ) -> None:
+        given = self._demands.common([op for op, _, _ in reads])
+
+        def may_wait_for(op: tf.Operation) -> bool:
+            return effects.is_orderable(op) and not self._demands.of(op) & ~given
+
+        after = [tensor for tensor in entering if may_wait_for(tensor.op)][:1]
+        after += filter(may_wait_for, self._unawaited)
+        self._unawaited = []
+        if not after:
+            return
+        gate = Gate(after, region.is_compiled or needs_data_gates(self._graph))
+        copies = self._copy(self._regions[region], [original for _, _, original in reads], gate)
+        move = edits.redirect if self._graph is self._forward else private.rewire
+        for op, index, original in reads:
+            move(op, index, copies[key(original)])
+        for op, index, _ in reads:
+            if index == 0 and (pooled := pool_again(op)) is not None:
+                move(op, 1, pooled)
+
+    def _copy(
+        self, dropped: frozenset[tf.Operation], wanted: list[tf.Tensor], gate: Gate
+    ) -> dict[Key, tf.Tensor]:
+        copies: dict[Key, tf.Tensor] = {}
+        for op in inputs_first([tensor.op for tensor in wanted], lambda t: t.op in dropped):
+            inputs = [copies.get(key(tensor), tensor) for tensor in op.inputs]
+            if any(tensor.op in dropped for tensor in op.inputs):
+                copy = copy_op(op, inputs, self._graph, op.name)
+            else:
+                large = [
+                    index
+                    for index, tensor in enumerate(inputs)
+                    if effects.is_differentiable(tensor) and tensor.op.type != "Const"
+                ]
+                copy = gate.copy(op, inputs, large[:1], op.name)
+            if op.type == "IdentityN" and self._graph is not self._forward:
+                reachable = partial(_reachable, self._copies, self._forward, self._graph)
+                private.redirect_gradient(copy, reachable)
+            copies.update(zip(map(key, op.outputs), copy.outputs, strict=True))
+        self._copies.update(copies)
+        return copies
+
+    def _after_loose_ends(self, gradients: Any) -> Any:
+        """The next call or step of a loop has no gate that could wait for this one's last ops."""
+        if not self._unawaited or needs_data_gates(self._graph):
+            return gradients
+
+        def held(gradient: Any) -> Any:
+            if not (tf.is_symbolic_tensor(gradient) and effects.is_differentiable(gradient)):
+                return gradient
+            with tf.control_dependencies(self._unawaited), tf.device(gradient.device):
+                return tf.identity(gradient)
+
+        return tf.nest.map_structure(held, gradients)
+
+
+def _reachable(
+    copies: dict[Key, tf.Tensor], forward: tf.Graph, backward: tf.Graph, tensor: tf.Tensor
+) -> tf.Tensor:
+    """A second derivative can read the backward graph, and not the forward one behind it."""
+    if tf.is_symbolic_tensor(tensor) and tensor.graph is forward:
+        return backward.capture(copies.get(key(tensor), tensor))
+    return tensor

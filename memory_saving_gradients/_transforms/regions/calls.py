@@ -1,0 +1,69 @@
+"""A `tf.function` that a region calls is swapped for a twin whose whole body is a region.
+
+Its own graph cannot be marked: other callers share it, and its gradient may be built already.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from ..._graph import effects, inline, private
+from ..._graph.gates import needs_data_gates
+from ..._tensorflow import concrete
+from ...policies import Policy
+from .marks import mark_region
+
+# A policy that is written out anew at each step would otherwise add a twin each time.
+_MOST_TWINS = 4
+
+
+def twins(policy: Policy | None) -> Callable[[Any], Any]:
+    """Picks what runs in place of each function that is called from the current graph."""
+    home = _home()
+
+    def twin_of(function: Any) -> Any:
+        attributes = concrete.function_attributes(function)
+        is_compiled = inline.has_flag(attributes, "_XlaMustCompile")
+        if (
+            _home() is not home
+            or not concrete.result_count(function)
+            or not (is_compiled or inline.may_be_flattened(attributes))
+            or not function.graph.saveable
+        ):
+            return None
+        # In a graph, a call without effects is recomputed like any other op.
+        if home is not None and not function.function_def.signature.is_stateful:
+            return None
+        known: dict[tuple[int, bool], tuple[Any, Any]] = private.attached(function, "twins", dict)
+        name = id(policy), needs_data_gates(tf.compat.v1.get_default_graph())
+        if name not in known:
+            if len(known) == _MOST_TWINS:
+                del known[next(iter(known))]
+            known[name] = _trace(function, policy, is_compiled), policy
+        return known[name][0]
+
+    return twin_of
+
+
+def _home() -> tf.Graph | None:
+    """A function that is traced inside the region is not part of it: others may call it too."""
+    if tf.executing_eagerly():
+        return None
+    return concrete.enclosing_function(tf.compat.v1.get_default_graph())
+
+
+def _trace(function: Any, policy: Policy | None, is_compiled: bool) -> Any:
+    body = function.graph
+
+    def checkpointed(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        for original, tensor in zip(body.inputs, inputs, strict=True):
+            if not effects.is_data(tensor.dtype):
+                private.copy_handle_data(original, tensor)
+        outputs = inline.replay(body, inputs)[: concrete.result_count(function)]
+        mark_region(tf.compat.v1.get_default_graph().get_operations(), policy, warn=False)
+        return outputs
+
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in body.inputs]
+    twin = tf.function(checkpointed, autograph=False, jit_compile=is_compiled or None)
+    return twin.get_concrete_function(*specs)

@@ -1,0 +1,169 @@
+"""The tensors that an eager region has dropped, and how a tape's backward pass gets them back."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from ..._tensorflow import eager
+
+_clock = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """One call of a region."""
+
+    outer: "Scope | None"
+    is_loop: bool
+
+    def lineage(self) -> list["Scope"]:
+        return [self, *(self.outer.lineage() if self.outer else ())]
+
+
+@dataclass(eq=False)
+class Node:
+    """An op that can run again. It holds its inputs, so one that is not dropped is kept."""
+
+    op: eager.EagerOp
+    inputs: Sequence["Dropped | tf.Tensor"]
+    outputs: list["weakref.ref[Dropped]"] = field(default_factory=list)
+    time: int = field(default_factory=_clock.__next__)
+
+
+class Dropped:
+    """A tensor that lives only while the user or a backward pass holds it."""
+
+    __slots__ = ("__weakref__", "identity", "index", "node", "present", "readers", "scope")
+
+    def __init__(self, tensor: tf.Tensor, node: Node, scope: Scope) -> None:
+        self.node, self.index, self.scope = node, len(node.outputs), scope
+        self.identity = eager.tensor_id(tensor), tensor.dtype, tuple(tensor.shape)
+        self.present = weakref.ref(tensor)
+        """The original, or the last copy."""
+        self.readers: list[weakref.ref[Reader]] = []
+        node.outputs.append(weakref.ref(self))
+
+
+class Reader(eager.Alias):
+    """One gradient formula's claim on a dropped tensor. A tape that lets go of it frees the copy."""
+
+    __slots__ = ("_dropped", "_is_fresh", "held")
+
+    def __init__(self, dropped: Dropped, is_fresh: bool = False) -> None:
+        """With `is_fresh`, the op runs once more, on the inputs that the formula has just read."""
+        super().__init__(*dropped.identity)
+        self._dropped, self._is_fresh = dropped, is_fresh
+        self.held: tf.Tensor | None = None
+        if not is_fresh:
+            dropped.readers.append(weakref.ref(self))
+
+    def tensor(self) -> tf.Tensor:
+        dropped = self._dropped
+        if self._is_fresh:
+            inputs = [_fetch(t) if isinstance(t, Dropped) else t for t in dropped.node.inputs]
+            return dropped.node.op.run(inputs)[dropped.index]
+        tensor = _fetch(dropped)
+        self.held = None
+        return tensor
+
+
+class Blank(eager.Alias):
+    """Stands for a tensor of which a gradient formula reads only the shape."""
+
+    __slots__ = ("_device",)
+
+    def __init__(self, dropped: Dropped) -> None:
+        super().__init__(*dropped.identity)
+        self._device = dropped.node.op.device
+
+    def tensor(self) -> tf.Tensor:
+        with tf.device(self._device or None):
+            return tf.zeros(self.shape, self.dtype)
+
+
+class _Pass(threading.local):
+    """The copies that this thread's backward pass holds for formulas that have yet to run."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Scope, list[weakref.ref[Reader]]] = {}
+        self.is_in_loop = False
+
+    def release(self, but: Sequence[Scope] = ()) -> None:
+        """A persistent tape keeps even the formulas that this pass will never run."""
+        for scope in [scope for scope in self.waiting if scope not in but]:
+            for reference in self.waiting.pop(scope):
+                if reader := reference():
+                    reader.held = None
+
+
+_pass = _Pass()
+
+
+def is_in_loop() -> bool:
+    return _pass.is_in_loop
+
+
+@contextlib.contextmanager
+def backward_pass() -> Iterator[None]:
+    outer = _pass.waiting, _pass.is_in_loop
+    _pass.waiting = {}
+    try:
+        yield
+    finally:
+        _pass.release()
+        _pass.waiting, _pass.is_in_loop = outer
+
+
+def _fetch(wanted: Dropped) -> tf.Tensor:
+    if (tensor := wanted.present()) is not None:
+        return tensor
+    lineage = wanted.scope.lineage()
+    _pass.release(but=lineage)
+    _pass.is_in_loop |= any(scope.is_loop for scope in lineage)
+
+    values, nodes = _missing(wanted)
+    last_use = {t: node for node in nodes for t in node.inputs if isinstance(t, Dropped)}
+    for node in nodes:
+        outputs = node.op.run([values[t] if isinstance(t, Dropped) else t for t in node.inputs])
+        for reference in node.outputs:
+            if (dropped := reference()) and dropped.present() is None:
+                _adopt(dropped, outputs[dropped.index], lineage)
+                if dropped in last_use or dropped is wanted:
+                    values[dropped] = outputs[dropped.index]
+        for used in node.inputs:
+            if isinstance(used, Dropped) and last_use[used] is node:
+                values.pop(used, None)
+        del outputs
+    return values[wanted]
+
+
+def _missing(wanted: Dropped) -> tuple[dict[Dropped, tf.Tensor], list[Node]]:
+    """The tensors to start from, and the ops that lead from them to `wanted`."""
+    values: dict[Dropped, tf.Tensor] = {}
+    nodes, pending = {wanted.node}, [wanted.node]
+    while pending:
+        for dropped in pending.pop().inputs:
+            if not isinstance(dropped, Dropped):
+                continue
+            if (tensor := dropped.present()) is not None:
+                values[dropped] = tensor
+            elif dropped.node not in nodes:
+                nodes.add(dropped.node)
+                pending.append(dropped.node)
+    return values, sorted(nodes, key=lambda node: node.time)
+
+
+def _adopt(dropped: Dropped, copy: tf.Tensor, lineage: Sequence[Scope]) -> None:
+    """Hands a copy to its readers, unless it is inside another region that was only passed."""
+    dropped.present = weakref.ref(copy)
+    eager.record_as_same(copy, eager.Alias(*dropped.identity))
+    if dropped.scope in lineage:
+        _pass.waiting.setdefault(dropped.scope, []).extend(dropped.readers)
+        for reference in dropped.readers:
+            if reader := reference():
+                reader.held = copy

@@ -1,0 +1,62 @@
+"""Runs a piece of Python as a region, eagerly or in a graph."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from ... import _op_types
+from ..._graph import private
+from ..._graph.loop import is_scan
+from ..._tensorflow import concrete, eager
+from ..._tensorflow.differentiation import surround_graph_gradients
+from ...policies import Policy
+from .backward import with_regions
+from .calls import twins
+from .marks import mark_region
+from .recording import recorded
+
+logger = logging.getLogger("memory_saving_gradients")
+
+
+@contextlib.contextmanager
+def region(policy: Policy | None, is_loop: bool = False) -> Iterator[None]:
+    """The ops inside run as they would without it. Their gradients read recomputed tensors.
+
+    `is_loop` says that many such regions use the same variables.
+    """
+    if tf.executing_eagerly() and not private.is_recording():
+        yield
+        return
+    if tf.executing_eagerly() and eager.in_forward_mode():
+        logger.warning(
+            "checkpoint saves nothing under an eager ForwardAccumulator. Use a tf.function."
+        )
+        yield
+        return
+    surround_graph_gradients(with_regions)
+    inner = recorded(policy, is_loop) if tf.executing_eagerly() else _marked(policy)
+    with inner, concrete.substituting_calls(twins(policy)):
+        yield
+
+
+@contextlib.contextmanager
+def _marked(policy: Policy | None) -> Iterator[None]:
+    graph = tf.compat.v1.get_default_graph()
+    start = private.operation_count(graph)
+    yield
+    ops = graph.get_operations()[start:]
+    mark_region(ops, policy)
+    if loop := next((op for op in ops if op.type in _op_types.LOOPS), None):
+        if not is_scan(loop):
+            logger.warning(
+                "checkpoint cannot recompute the loop %r as a whole. It recomputes each step, and "
+                "keeps every step's carry. scan keeps only the square root of them.",
+                loop.name,
+            )
+    if private.has_v1_control_flow(graph) and any(map(private.in_v1_control_flow, ops)):
+        logger.warning(
+            "checkpoint cannot recompute what is inside v1 control flow. Call "
+            "tf.compat.v1.enable_control_flow_v2() before building the graph."
+        )
