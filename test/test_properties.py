@@ -183,7 +183,11 @@ def derivative(way, ours, fn, x, others=()):
 )
 def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     """Each derivative is also taken with respect to a tensor in the middle of the forward pass."""
-    is_eager = is_eager and span and all(way != "gradients" for way, _ in ways)
+    kinds = {way for way, _ in ways}
+    is_eager = is_eager and span and "gradients" not in kinds
+    if "gradients" in kinds and len(kinds) > 1:
+        # Stock TensorFlow is itself wrong there: no tape sees what tf.gradients adds to a call.
+        graph = [("dense" if kind == "call" else kind, *rest) for kind, *rest in graph]
 
     def outcome(world, ours):
         def function(x, depth):
@@ -251,7 +255,7 @@ def test_sessions_with_v1_control_flow_and_partial_fetches(towers, budget, is_pl
 def test_scans(graph, length, is_eager, is_second):
     def outcome(world, ours):
         def cell(carry, row):
-            y = tf.tanh(world.forward(graph, carry + row)[-1])
+            y = tf.tanh(world.forward(graph, tf.sin(carry) + row)[-1])
             return y, y[0]
 
         def function(xs):

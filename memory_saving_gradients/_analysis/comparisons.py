@@ -15,6 +15,7 @@ from .. import _op_types
 _MOST_FIXED_OPS = 16
 _FIXED = _op_types.SOURCES | _op_types.SHAPES | {"OnesLike", "ZerosLike"}
 _MOVES = _op_types.VIEWS | {"BroadcastTo", "Cast", "Gather", "GatherNd", "GatherV2", "Tile"}
+_CARRIERS = _MOVES | _op_types.SELECTS | {"OnesLike", "ZerosLike"}
 
 
 def is_choice(op_type: str, inputs: Iterable[tf.DType], outputs: Iterable[tf.DType]) -> bool:
@@ -38,8 +39,8 @@ def tied(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
     found = set(filter(may_tie, among))
     pending = list(found)
     while pending:
-        for parent in (tensor.op for tensor in pending.pop().inputs[:2]):
-            if parent.type in _MOVES and parent in among and parent not in found:
+        for parent in (tensor.op for tensor in pending.pop().inputs):
+            if parent.type in _CARRIERS and parent in among and parent not in found:
                 found.add(parent)
                 pending.append(parent)
     return found

@@ -90,7 +90,14 @@ def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> 
     if 2 * hidden.total() > chosen.peak:
         ((op, _),) = hidden.most_common(1)
         return f"loops or conds hold most of the peak, {op.name!r} for one, and they are opaque"
-    if loop := next((op for op in extraction.step.backward if op.type == "StackPopV2"), None):
+    step = extraction.step
+    captured = (op.outputs[0] for op in step.early if op.type == "Placeholder")
+    if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak:
+        return (
+            "the forward pass is in another function, branch or loop than its gradient, as under "
+            "jacobian. Take the gradient beside it if you can"
+        )
+    if loop := step.v1_loop:
         return f"a v1 while_loop keeps what all its steps need, for {loop.name!r} for one. {_V1}"
     if not problem.saved:
         return "the backward pass reads no activations"

@@ -44,7 +44,7 @@ def _eagerly(fn: Step, init: Any, xs: Any) -> tuple[Any, Any]:
     rows = list(zip(*map(tf.unstack, _leaves(xs)), strict=True))
     span, carry, ys = math.isqrt(len(rows)), init, []
     for start in range(0, len(rows), span):
-        with region(policy=None, is_loop=True):
+        with region(policy=None):
             for row in rows[start : start + span]:
                 carry, y = _checked(init, fn(carry, _pack(xs, row)))
                 carry = _pack(init, _leaves(carry))

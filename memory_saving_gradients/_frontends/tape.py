@@ -76,14 +76,15 @@ def rewritten_tape_gradient(
         given = differentiated_parts(tf.nest.flatten(output_gradients))
     if len(given) != len(targets):
         raise ValueError(
-            f"There are {len(given)} output_gradients for {len(targets)} targets. Pass one for each."
+            f"There are {len(given)} output_gradients for {len(targets)} targets. "
+            "Pass one for each."
         )
     graph = tf.compat.v1.get_default_graph()
     if any(tf.is_symbolic_tensor(part) and part.graph is not graph for part in targets):
         logger.warning(
             "These gradients are right, but no memory is saved: they are taken in another "
-            "function, branch or loop than their targets, as jacobian takes them. Call gradient "
-            "beside the forward pass if you can."
+            "function, branch or loop than their targets, so there is nothing to rewrite. "
+            "Call gradient beside the forward pass if you can."
         )
         return stock(output_gradients)
     return differentiate(targets, given, stock, options)

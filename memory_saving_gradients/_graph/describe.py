@@ -158,7 +158,7 @@ def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
     }
     if marks := sum(contents.marks for contents in nested.values()):
         notes.append(f"Marks inside a nested function, cond or loop were not used: {marks}.")
-    if any(op.type == "StackPopV2" for op in extraction.step.backward):
+    if extraction.step.v1_loop:
         notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
     if needs_data_gates(graph):
         notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")

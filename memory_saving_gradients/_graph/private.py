@@ -134,12 +134,19 @@ def compiled_by_xla(graph: tf.Graph) -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
+def _function(graph: tf.Graph, name: str) -> Any:
+    """Under a persistent tape, a branch is defined further out than the op that runs it."""
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
-    return graph._get_function(name).graph
+    return _function(graph, name).graph
 
 
 def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
-    graph._add_function_recursive(source._get_function(name))
+    graph._add_function_recursive(_function(source, name))
 
 
 def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -176,7 +183,7 @@ def call_function(call: tf.Operation, atomic: Any) -> None:
 
 
 def called_function(call: tf.Operation) -> Any:
-    return call.graph._get_function(call.get_attr("f").name)
+    return _function(call.graph, call.get_attr("f").name)
 
 
 def visible_outputs(call: tf.Operation) -> int:

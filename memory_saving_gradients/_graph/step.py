@@ -36,6 +36,11 @@ class Step:
     results: Sequence[tf.Tensor]
     shadows: Shadows
 
+    @property
+    def v1_loop(self) -> tf.Operation | None:
+        """An op that reads what a v1 loop has kept of each of its steps."""
+        return next((op for op in (*self.forward, *self.backward) if op.type == "StackPopV2"), None)
+
 
 def tensors_in(structure: Any, graph: tf.Graph) -> list[tf.Tensor]:
     parts = tf.nest.flatten(structure, expand_composites=True)

@@ -169,12 +169,8 @@ def _identity(gradient: Any) -> list[Any]:
 
 
 @functools.cache
-def serve_aliases(is_in_loop: Callable[[], bool]) -> None:
-    """From now on, tapes give gradient formulas an alias's tensor.
-
-    A tape adds up a variable's gradients only once they fill 128 MiB. While `is_in_loop()`, they
-    are reported as that large, so that those of many steps do not pile up.
-    """
+def serve_aliases() -> None:
+    """From now on, tapes give gradient formulas an alias's tensor."""
 
     def gradient(op_type: str, attributes: Any, count: int, *rest: Any) -> Any:
         inputs, outputs, *others = rest
@@ -182,12 +178,7 @@ def serve_aliases(is_in_loop: Callable[[], bool]) -> None:
             op_type, attributes, count, _tensors(inputs), _tensors(outputs), *others
         )
 
-    def elements(gradient: Any) -> int:
-        is_urgent = is_in_loop() and isinstance(gradient, tf.Tensor)
-        return 2**27 if is_urgent else int(backprop._num_elements(gradient))
-
     pywrap_tfe.TFE_Py_RegisterGradientFunction(gradient)
-    pywrap_tfe.TFE_Py_RegisterVSpace(backprop._default_vspace._replace(num_elements_fn=elements))
 
 
 def _tensors(held: Any) -> Any:

@@ -12,6 +12,7 @@ from support import WIDTH, assert_same, chain, compare, data, loss_of, weights
 
 import memory_saving_gradients as msg
 from memory_saving_gradients import CheckpointPolicy, policies
+from memory_saving_gradients._tensorflow.eager import EagerOp
 
 
 def value_and_slope(fn, x):
@@ -143,7 +144,7 @@ LAYERS = {
         keras.layers.Conv2DTranspose(4, 2, 2, activation="mish"),
         keras.layers.UpSampling2D(interpolation="bilinear"),
         keras.layers.ZeroPadding2D(),
-        keras.layers.AveragePooling2D(),
+        keras.layers.AveragePooling2D(2),
         keras.layers.GroupNormalization(2),
     ],
     "sequences": lambda: [
@@ -200,6 +201,18 @@ def test_an_error_inside_a_region_leaves_later_ones_saving():
         lambda: value_and_slope(lambda x: forward(lambda block: block, x), x),
         lambda: value_and_slope(lambda x: forward(msg.checkpoint, x), x),
     )
+
+
+def test_parallel_towers_are_each_replayed_about_once(monkeypatch):
+    """A tape takes their ops in turns."""
+    ws, x, replayed, run = weights(8), tf.constant(data(8)), [], EagerOp.run
+    monkeypatch.setattr(EagerOp, "run", lambda op, inputs: replayed.append(op) or run(op, inputs))
+    for towers, most in ((3, 1), (64, 2)):
+        replayed.clear()
+        value_and_slope(
+            lambda x, n=towers: tf.add_n([msg.checkpoint(chain)(x, ws) for _ in range(n)]), x
+        )
+        assert towers * 14 <= len(replayed) <= most * towers * 16
 
 
 def test_forward_mode_is_right_and_says_that_it_saves_nothing(caplog):

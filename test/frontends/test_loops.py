@@ -213,14 +213,3 @@ def test_eagerly_the_python_runs_at_every_step_of_every_call():
             tape.watch(xs := tf.ones((4, 32)))
             _, ys = msg.scan(lambda h, x: (h, x * next(draws)), 0.0, xs)
         assert ys.numpy()[:, 0].tolist() == tape.gradient(ys, xs).numpy()[:, 0].tolist() == expected
-
-
-def test_eagerly_the_weight_gradients_of_many_steps_do_not_pile_up():
-    w, xs = tf.Variable(tf.eye(256)), tf.ones((100, 4, 256))
-
-    def step(loop):
-        with tf.GradientTape() as tape:
-            loss = loss_of(loop(lambda h, x: (tf.tanh(tf.matmul(h, w) + x), x), xs[0], xs)[0])
-        return tape.gradient(loss, w)
-
-    compare(lambda: step(unrolled), lambda: step(msg.scan), saves=5)

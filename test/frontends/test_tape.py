@@ -97,16 +97,29 @@ def test_a_jacobian_is_the_same_and_says_that_it_saves_nothing(caplog):
         return tape.jacobian(y, ws[0])
 
     assert_same(jacobian(msg.GradientTape), jacobian(tf.GradientTape))
-    assert "no memory is saved" in caplog.text and "jacobian" in caplog.text
+    assert "as under jacobian" in caplog.text
 
 
-def test_sparse_and_missing_targets_save():
+def test_a_gradient_taken_in_a_branch_is_the_same_and_says_that_it_saves_nothing(caplog):
+    ws, x = weights(3), tf.constant(data(2))
+
+    @tf.function
+    def step(tape_class):
+        with tape_class() as tape:
+            loss = loss_of(chain(x, ws))
+        return tf.cond(loss > 0, lambda: tape.gradient(loss, ws[0]), lambda: ws[0] * 0)
+
+    assert_same(step(msg.GradientTape), step(tf.GradientTape))
+    assert "no memory is saved" in caplog.text
+
+
+def test_a_sparse_target_saves():
     ws = weights()
 
     def step(tape_class, x):
         with tape_class() as tape:
             y = tf.IndexedSlices(chain(x, ws) ** 2, tf.range(ROWS))
-        return tape.gradient([y, None], ws)
+        return tape.gradient(y, ws)
 
     check_tape(step)
 

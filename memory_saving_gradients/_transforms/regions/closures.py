@@ -30,9 +30,10 @@ def _hollow(item: Any, supplier_of: Callable[[Any], Supplier | None], depth: int
     cells, suppliers = item.__closure__ or (), {}
     for index in range(len(cells) if depth else 0):
         # Whoever shares a cell could assign to it later, and the twin would not see that.
-        if _holders(cells, index) == _ALONE and cells[index] != _EMPTY:
-            if supplier := _hollow(cells[index].cell_contents, supplier_of, depth - 1):
-                suppliers[index] = supplier
+        if _holders(cells, index) != _ALONE or cells[index] == _EMPTY:
+            continue
+        if supplier := _hollow(cells[index].cell_contents, supplier_of, depth - 1):
+            suppliers[index] = supplier
     if not suppliers:
         return None
     kept = [None if index in suppliers else cell for index, cell in enumerate(cells)]

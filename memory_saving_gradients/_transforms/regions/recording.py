@@ -200,8 +200,8 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def recorded(policy: Policy | None, is_loop: bool) -> Iterator[None]:
-    eager.serve_aliases(replaying.is_in_loop)
+def recorded(policy: Policy | None) -> Iterator[None]:
+    eager.serve_aliases()
     surround_tape_gradients(replaying.backward_pass)
     with contextlib.ExitStack() as stack:
         if (recorder := _thread.recorder) is None:
@@ -209,7 +209,7 @@ def recorded(policy: Policy | None, is_loop: bool) -> Iterator[None]:
             stack.callback(setattr, _thread, "recorder", None)
             stack.enter_context(eager.observing(recorder))
         outer = recorder.calls[-1].scope if recorder.calls else None
-        recorder.calls.append(call := _Call(Scope(outer, is_loop), policy))
+        recorder.calls.append(call := _Call(Scope(outer), policy))
         stack.callback(recorder.finish)
         yield
     if policy and call.asked:

@@ -12,6 +12,8 @@ import tensorflow as tf
 from ..._tensorflow import eager
 
 _clock = itertools.count()
+# A tape takes parallel branches in turns, so a region that is still under way is read this often.
+_IDLE_READS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +21,6 @@ class Scope:
     """One call of a region."""
 
     outer: "Scope | None"
-    is_loop: bool
 
     def lineage(self) -> list["Scope"]:
         return [self, *(self.outer.lineage() if self.outer else ())]
@@ -50,7 +51,7 @@ class Dropped:
 
 
 class Reader(eager.Alias):
-    """One gradient formula's claim on a dropped tensor. A tape that lets go of it frees the copy."""
+    """A gradient formula's claim on a dropped tensor. Letting go of it frees the copy."""
 
     __slots__ = ("_dropped", "_is_fresh", "held")
 
@@ -68,6 +69,7 @@ class Reader(eager.Alias):
             inputs = [_fetch(t) if isinstance(t, Dropped) else t for t in dropped.node.inputs]
             return dropped.node.op.run(inputs)[dropped.index]
         tensor = _fetch(dropped)
+        _thread.current.note_read(dropped.scope)
         self.held = None
         return tensor
 
@@ -86,45 +88,68 @@ class Blank(eager.Alias):
             return tf.zeros(self.shape, self.dtype)
 
 
-class _Pass(threading.local):
-    """The copies that this thread's backward pass holds for formulas that have yet to run."""
+class _Pass:
+    """The copies that one backward pass holds for formulas that have yet to run."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Scope, list[weakref.ref[Reader]]] = {}
-        self.is_in_loop = False
+        self._waiting: dict[Scope, list[weakref.ref[Reader]]] = {}
+        self._reads = 0
+        self._last_read: dict[Scope, int] = {}
+        self._released: set[Scope] = set()
 
-    def release(self, but: Sequence[Scope] = ()) -> None:
-        """A persistent tape keeps even the formulas that this pass will never run."""
-        for scope in [scope for scope in self.waiting if scope not in but]:
-            for reference in self.waiting.pop(scope):
-                if reader := reference():
-                    reader.held = None
+    def hold(self, dropped: Dropped, copy: tf.Tensor) -> None:
+        self._waiting.setdefault(dropped.scope, []).extend(dropped.readers)
+        for reference in dropped.readers:
+            if reader := reference():
+                reader.held = copy
+
+    def note_read(self, scope: Scope) -> None:
+        self._reads += 1
+        self._last_read.update(dict.fromkeys(scope.lineage(), self._reads))
+
+    def release_idle(self, but: Sequence[Scope]) -> None:
+        """A persistent tape keeps even the formulas that this pass will never run.
+
+        A region is released once at most, so a wrong guess costs it one more replay.
+        """
+        for scope in [s for s in self._waiting if s not in but and s not in self._released]:
+            if self._reads - self._last_read.get(scope, 0) >= _IDLE_READS:
+                self._released.add(scope)
+                self._release(scope)
+
+    def close(self) -> None:
+        for scope in list(self._waiting):
+            self._release(scope)
+
+    def _release(self, scope: Scope) -> None:
+        for reference in self._waiting.pop(scope):
+            if reader := reference():
+                reader.held = None
 
 
-_pass = _Pass()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.current = _Pass()
 
 
-def is_in_loop() -> bool:
-    return _pass.is_in_loop
+_thread = _Thread()
 
 
 @contextlib.contextmanager
 def backward_pass() -> Iterator[None]:
-    outer = _pass.waiting, _pass.is_in_loop
-    _pass.waiting = {}
+    outer, _thread.current = _thread.current, _Pass()
     try:
         yield
     finally:
-        _pass.release()
-        _pass.waiting, _pass.is_in_loop = outer
+        _thread.current.close()
+        _thread.current = outer
 
 
 def _fetch(wanted: Dropped) -> tf.Tensor:
     if (tensor := wanted.present()) is not None:
         return tensor
     lineage = wanted.scope.lineage()
-    _pass.release(but=lineage)
-    _pass.is_in_loop |= any(scope.is_loop for scope in lineage)
+    _thread.current.release_idle(but=lineage)
 
     values, nodes = _missing(wanted)
     last_use = {t: node for node in nodes for t in node.inputs if isinstance(t, Dropped)}
@@ -163,7 +188,4 @@ def _adopt(dropped: Dropped, copy: tf.Tensor, lineage: Sequence[Scope]) -> None:
     dropped.present = weakref.ref(copy)
     eager.record_as_same(copy, eager.Alias(*dropped.identity))
     if dropped.scope in lineage:
-        _pass.waiting.setdefault(dropped.scope, []).extend(dropped.readers)
-        for reference in dropped.readers:
-            if reader := reference():
-                reader.held = copy
+        _thread.current.hold(dropped, copy)

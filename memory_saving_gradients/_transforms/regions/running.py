@@ -21,11 +21,8 @@ logger = logging.getLogger("memory_saving_gradients")
 
 
 @contextlib.contextmanager
-def region(policy: Policy | None, is_loop: bool = False) -> Iterator[None]:
-    """The ops inside run as they would without it. Their gradients read recomputed tensors.
-
-    `is_loop` says that many such regions use the same variables.
-    """
+def region(policy: Policy | None) -> Iterator[None]:
+    """The ops inside run as they would without it. Their gradients read recomputed tensors."""
     if tf.executing_eagerly() and not private.is_recording():
         yield
         return
@@ -36,7 +33,7 @@ def region(policy: Policy | None, is_loop: bool = False) -> Iterator[None]:
         yield
         return
     surround_graph_gradients(with_regions)
-    inner = recorded(policy, is_loop) if tf.executing_eagerly() else _marked(policy)
+    inner = recorded(policy) if tf.executing_eagerly() else _marked(policy)
     with inner, concrete.substituting_calls(twins(policy)):
         yield
 
@@ -48,13 +45,12 @@ def _marked(policy: Policy | None) -> Iterator[None]:
     yield
     ops = graph.get_operations()[start:]
     mark_region(ops, policy)
-    if loop := next((op for op in ops if op.type in _op_types.LOOPS), None):
-        if not is_scan(loop):
-            logger.warning(
-                "checkpoint cannot recompute the loop %r as a whole. It recomputes each step, and "
-                "keeps every step's carry. scan keeps only the square root of them.",
-                loop.name,
-            )
+    if loop := next((op for op in ops if op.type in _op_types.LOOPS and not is_scan(op)), None):
+        logger.warning(
+            "checkpoint cannot recompute the loop %r as a whole. It recomputes each step, and "
+            "keeps every step's carry. scan keeps only the square root of them.",
+            loop.name,
+        )
     if private.has_v1_control_flow(graph) and any(map(private.in_v1_control_flow, ops)):
         logger.warning(
             "checkpoint cannot recompute what is inside v1 control flow. Call "
