@@ -47,7 +47,8 @@ def checkpoint(fn: Callable[..., Any] | None = None, *, policy: Policy | None = 
         raise TypeError(f"checkpoint takes a function or a layer, not {fn!r}.")
     if not (is_keras(fn, "Layer") or isinstance(fn, tf.Module)):
         return _as_region(fn, policy)
-    twin: Any = object.__new__(_twin_class(fn.__class__, is_keras(fn, "Layer")))
+    kind: Any = fn.__class__
+    twin: Any = object.__new__(_twin_class(kind, is_keras(fn, "Layer")))
     object.__setattr__(twin, "__dict__", vars(fn))
     # A function, so that Keras and tf.Module do not find the original and track it.
     object.__setattr__(twin, "_checkpointed", lambda: (fn, policy))
