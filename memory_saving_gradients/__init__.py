@@ -16,18 +16,18 @@ DEBUG_LOGGING = False
 
 if TYPE_CHECKING:
     from . import policies as policies
-    from ._frontends.batch_size import largest_batch as largest_batch
-    from ._frontends.gradients import gradients as gradients
-    from ._frontends.gradients import gradients_collection as gradients_collection
-    from ._frontends.gradients import gradients_memory as gradients_memory
-    from ._frontends.gradients import gradients_speed as gradients_speed
-    from ._frontends.keras import disable as disable
-    from ._frontends.keras import enable as enable
-    from ._frontends.loops import scan as scan
-    from ._frontends.patch import patch as patch
-    from ._frontends.regions import checkpoint as checkpoint
-    from ._frontends.tape import GradientTape as GradientTape
-    from ._graph.checkpoints import mark as mark
+    from ._api.batch_size import largest_batch as largest_batch
+    from ._api.gradients import gradients as gradients
+    from ._api.gradients import gradients_collection as gradients_collection
+    from ._api.gradients import gradients_memory as gradients_memory
+    from ._api.gradients import gradients_speed as gradients_speed
+    from ._api.keras import disable as disable
+    from ._api.keras import enable as enable
+    from ._api.loops import scan as scan
+    from ._api.mark import mark as mark
+    from ._api.patch import patch as patch
+    from ._api.regions import checkpoint as checkpoint
+    from ._api.tape import GradientTape as GradientTape
     from ._profiler.profile import profile as profile
     from ._profiler.sessions import peak_memory as peak_memory
     from ._report.plan import Plan as Plan
@@ -36,23 +36,23 @@ if TYPE_CHECKING:
     from .policies import CheckpointPolicy as CheckpointPolicy
 
 _HOMES = {
-    "gradients": "_frontends.gradients",
-    "gradients_collection": "_frontends.gradients",
-    "gradients_memory": "_frontends.gradients",
-    "gradients_speed": "_frontends.gradients",
-    "patch": "_frontends.patch",
-    "GradientTape": "_frontends.tape",
-    "enable": "_frontends.keras",
-    "disable": "_frontends.keras",
-    "checkpoint": "_frontends.regions",
-    "scan": "_frontends.loops",
-    "mark": "_graph.checkpoints",
+    "gradients": "_api.gradients",
+    "gradients_collection": "_api.gradients",
+    "gradients_memory": "_api.gradients",
+    "gradients_speed": "_api.gradients",
+    "patch": "_api.patch",
+    "GradientTape": "_api.tape",
+    "enable": "_api.keras",
+    "disable": "_api.keras",
+    "checkpoint": "_api.regions",
+    "scan": "_api.loops",
+    "mark": "_api.mark",
     "CheckpointPolicy": "policies",
     "Plan": "_report.plan",
     "last_plan": "_report.plan",
     "Profile": "_report.profile",
     "profile": "_profiler.profile",
-    "largest_batch": "_frontends.batch_size",
+    "largest_batch": "_api.batch_size",
     "peak_memory": "_profiler.sessions",
 }
 

@@ -1,4 +1,8 @@
-"""Policies: functions that say, op by op, what is saved and what is recomputed."""
+"""Policies: functions that say, op by op, what is saved and what is recomputed.
+
+>>> msg.policies.combine(msg.policies.by_op_type("Softmax"), msg.policies.save_nothing)
+combine(by_op_type('Softmax'), save_nothing)
+"""
 
 import enum
 import re
@@ -6,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from ._op_types import PRODUCTS
+from ._tensorflow.op_types import PRODUCTS
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -15,7 +19,12 @@ __all__ = ["CheckpointPolicy", "by_name", "by_op_type", "combine", "save_nothing
 
 
 class CheckpointPolicy(enum.Enum):
-    """A policy's verdict on one op."""
+    """A policy's verdict on one op.
+
+    >>> def keep_tanh(op):
+    ...     return msg.CheckpointPolicy.MUST_SAVE if op.type == "Tanh" else None
+    >>> region = msg.checkpoint(model, policy=keep_tanh)
+    """
 
     MUST_SAVE = enum.auto()
     """Never recomputed. Returning `True` means the same."""
@@ -33,17 +42,26 @@ _MUSTS = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
 def save_products(op: "tf.Operation") -> CheckpointPolicy | None:
-    """Saves matrix products and convolutions."""
+    """Saves matrix products and convolutions.
+
+    >>> region = msg.checkpoint(model, policy=msg.policies.save_products)
+    """
     return CheckpointPolicy.MUST_SAVE if op.type in PRODUCTS else None
 
 
 def save_nothing(op: "tf.Operation") -> CheckpointPolicy:
-    """Prefers to recompute every op. In `combine`, it covers the ops that the others leave."""
+    """Prefers to recompute every op. In `combine`, it covers the ops that the others leave.
+
+    >>> tape = msg.GradientTape(memory_budget=0.5, policy=msg.policies.save_nothing)
+    """
     return CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def by_op_type(*types: str, verdict: CheckpointPolicy = CheckpointPolicy.MUST_SAVE) -> Policy:
-    """Gives `verdict` to the ops of these types, such as "Softmax"."""
+    """Gives `verdict` to the ops of these types, such as "Softmax".
+
+    >>> tape = msg.GradientTape(policy=msg.policies.by_op_type("Softmax", "Conv2D"))
+    """
     return _Matching("by_op_type", types, verdict, lambda op, wanted: op.type == wanted)
 
 
@@ -54,6 +72,8 @@ def by_name(
 
     A string matches whole parts of a name, so "dense" covers "model/dense/MatMul" and not
     "model/dense_1/MatMul". A compiled regular expression is searched for anywhere in it.
+
+    >>> tape = msg.GradientTape(policy=msg.policies.by_name("attention"))
     """
     return _Matching("by_name", names, verdict, _has_name)
 
@@ -62,6 +82,8 @@ def combine(*policies: Policy) -> Policy:
     """Asks every policy. A must beats a preference, and an earlier preference beats a later one.
 
     One policy's `MUST_SAVE` against another's `MUST_RECOMPUTE` is an error.
+
+    >>> policy = msg.policies.combine(msg.policies.save_products, msg.policies.save_nothing)
     """
     for policy in policies:
         if not callable(policy):

@@ -1,8 +1,13 @@
 """Counts a step's memory so that the count does not depend on which tests ran before."""
 
-import tensorflow as tf
-
 from benchmarks.measure import device, peak_of
+
+import tensorflow as tf  # isort: skip
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+device()
 
 
 def in_use():
@@ -43,5 +48,8 @@ def working_memory(step, runs=3):
 
 
 def least_memory(step):
-    """The lower of two peaks: the allocator's rounding and a stalled thread only ever add."""
+    """The lower of two peaks, for ratios. A budget is never judged by it.
+
+    The allocator's rounding and a stalled thread only ever add, up to a fifth at these sizes.
+    """
     return min(peaks(step, 2))

@@ -1,16 +1,33 @@
+"""Two tiers of tests. `--fast` runs those that need no TensorFlow, and checks that none loads."""
+
 import gc
+import importlib
 import logging
+import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks import measure
+HERE = Path(__file__).parent
+FAST = [HERE / name for name in ("planner", "report", "test_layout.py", "test_options.py")]
 
-import tensorflow as tf  # isort: skip
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
-measure.device()
+def is_fast(path):
+    return any(path.is_relative_to(place) for place in FAST)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="only the tests that need no TensorFlow")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_test = collection_path.name.startswith("test_")
+    return (config.getoption("--fast") and is_test and not is_fast(collection_path)) or None
+
+
+def pytest_pycollect_makemodule(module_path):
+    if not is_fast(module_path):
+        importlib.import_module("allocator")  # It must configure TensorFlow before any test does.
 
 
 def pytest_collection_finish():
@@ -19,13 +36,16 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def autograph_leaves_the_library_alone(caplog):
+def nothing_happens_behind_a_tests_back(caplog, pytestconfig):
     yield
     messages = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
     assert not [m for m in messages if "AutoGraph could not transform" in m and "<lambda>" not in m]
+    assert not (pytestconfig.getoption("--fast") and "tensorflow" in sys.modules)
 
 
 @pytest.fixture(scope="session")
 def mirrored():
     """The process's one strategy. A second would reuse its collectives' keys, and abort them."""
+    import tensorflow as tf
+
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

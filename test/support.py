@@ -12,11 +12,11 @@ from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from allocator import least_memory
+from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state
-from memory_saving_gradients._graph import private
+from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
 
 ROOT = Path(__file__).parent.parent
@@ -63,14 +63,19 @@ def assert_same(ours, stock, tolerance=1e-5):
     assert (error := gradient_error(ours, stock)) <= tolerance, error
 
 
-def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5):
-    """Runs two steps from the same state. Returns both peaks."""
+def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
+    """Runs two steps from the same state. Returns both peaks, and for a budget our worst."""
     restore = same_state(state)
     expected = stock()
     restore()
     assert_same(ours(), expected, tolerance)
     del expected
-    plain_peak, peak = least_memory(stock), least_memory(ours)
+    plain_peak = least_memory(stock)
+    peak = working_memory(ours, runs=5) if is_budget else least_memory(ours)
+    if log := os.environ.get("RATIO_LOG"):
+        open(log, "a").write(
+            f"{os.environ.get('PYTEST_CURRENT_TEST')} {saves:.2f} {plain_peak / peak:.2f}\n"
+        )
     assert plain_peak >= saves * peak, f"{plain_peak / MIB:.1f} MiB -> {peak / MIB:.1f} MiB"
     return plain_peak, peak
 
@@ -87,7 +92,7 @@ def check(step, *args, saves=2.0, state=(), function=None, **options):
 
     stock = traced(tf.gradients)
     ours = traced(lambda *a, **k: msg.gradients(*a, **{**options, **k}))
-    return compare(stock, ours, saves, state)
+    return compare(stock, ours, saves, state, is_budget=bool(options.get("memory_budget")))
 
 
 def check_chain(after=lambda index, x: x, **kwargs):
@@ -150,18 +155,18 @@ def without_grappler():
 @contextlib.contextmanager
 def nudged_copies():
     """Every recomputed product comes out a last bit too large, as a GPU's atomic sums may."""
-    copy_op, run = private.copy_op, EagerOp.run
+    create_op, run = graphs.create_op, EagerOp.run
 
-    def copy_nudged(op, inputs, graph, name):
-        copy = copy_op(op, inputs, graph, name)
-        is_nudged = op.type == "MatMul" and "recompute" in copy.name
+    def create_nudged(*args):
+        copy = create_op(*args)
+        is_nudged = copy.type == "MatMul" and "recompute" in copy.name
         return tf.multiply(copy.outputs[0], NUDGE).op if is_nudged else copy
 
     def run_nudged(op, inputs):
-        with private.unrecorded():
+        with formulas.unrecorded():
             return [t * NUDGE if op.type == "MatMul" else t for t in run(op, inputs)]
 
-    with mock.patch.object(private, "copy_op", copy_nudged):
+    with mock.patch.object(graphs, "create_op", create_nudged):
         with mock.patch.object(EagerOp, "run", run_nudged):
             yield
 

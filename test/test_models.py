@@ -28,9 +28,10 @@ def resnet():
 )
 def test_a_resnet_saves(options, saves):
     work, plain = resnet()
-    peaks = compare(plain.step, candidates.ours("", work, **options).step, saves, tolerance=1e-4)
+    ours = candidates.ours("", work, **options).step
+    peaks = compare(plain.step, ours, saves, tolerance=1e-4, is_budget="memory_budget" in options)
     plan = msg.last_plan()
-    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.3)
+    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.2)
 
 
 def test_a_resnet_saves_with_marks():

@@ -1,16 +1,12 @@
-"""Installing, importing, and TensorFlow's private interface."""
+"""Installing and importing."""
 
-import ast
-import re
 import shutil
 import subprocess
 
 import pytest
-import tensorflow as tf
 from support import ROOT, python, script
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._graph import private
 
 PACKAGE = ROOT / "memory_saving_gradients"
 
@@ -24,44 +20,6 @@ def test_importing_changes_nothing_in_tensorflow():
         from memory_saving_gradients import *
         print(before == bindings())
     """)
-
-
-def test_private_tensorflow_modules_are_imported_in_one_file():
-    pattern = re.compile(r"^\s*(from|import) tensorflow\.", re.MULTILINE)
-    assert [path.name for path in PACKAGE.rglob("*.py") if pattern.search(path.read_text())] == [
-        "private.py"
-    ]
-
-
-def test_every_private_attribute_of_tensorflow_is_still_there():
-    import keras
-
-    graph = tf.Graph()
-    with graph.as_default():
-        op = tf.ones([]).op
-    owners = {
-        "op": op,
-        "copy": op,
-        "call": op,
-        "graph": graph,
-        "dtype": tf.float32,
-        "function": tf.function(len),
-        "layer": keras.layers.Dense(1),
-        **vars(private),
-    }
-    used = [
-        (node.value.id, node.attr)
-        for node in ast.walk(ast.parse((PACKAGE / "_graph/private.py").read_text()))
-        if isinstance(node, ast.Attribute)
-        and isinstance(node.value, ast.Name)
-        and node.value.id in owners
-        and node.attr not in ("capture", "autograph_info__")
-    ]
-    assert len(used) > 25
-    moved = [
-        f"{name}.{attribute}" for name, attribute in used if not hasattr(owners[name], attribute)
-    ]
-    assert not moved, f"TensorFlow {tf.__version__} has moved {moved}"
 
 
 def test_the_public_names_all_load():

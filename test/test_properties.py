@@ -185,8 +185,8 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     """Each derivative is also taken with respect to a tensor in the middle of the forward pass."""
     kinds = {way for way, _ in ways}
     is_eager = is_eager and span and "gradients" not in kinds
-    if "gradients" in kinds and len(kinds) > 1:
-        # Stock TensorFlow is itself wrong there: no tape sees what tf.gradients adds to a call.
+    if ("gradients" in kinds and len(kinds) > 1) or ("forward" in kinds and len(ways) == 3):
+        # Stock TensorFlow is wrong on calls in the first case, and raises in the second.
         graph = [("dense" if kind == "call" else kind, *rest) for kind, *rest in graph]
 
     def outcome(world, ours):

@@ -9,26 +9,26 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from .. import _op_types
+from .._tensorflow import op_types
 
 # More than the arithmetic on any rate or bound takes. What needs more counts as computed.
 _MOST_FIXED_OPS = 16
-_FIXED = _op_types.SOURCES | _op_types.SHAPES | {"OnesLike", "ZerosLike"}
-_MOVES = _op_types.VIEWS | {"BroadcastTo", "Cast", "Gather", "GatherNd", "GatherV2", "Tile"}
-_CARRIERS = _MOVES | _op_types.SELECTS | {"OnesLike", "ZerosLike"}
+_FIXED = op_types.SOURCES | op_types.SHAPES | {"OnesLike", "ZerosLike"}
+_MOVES = op_types.VIEWS | {"BroadcastTo", "Cast", "Gather", "GatherNd", "GatherV2", "Tile"}
+_CARRIERS = _MOVES | op_types.SELECTS | {"OnesLike", "ZerosLike"}
 
 
 def is_choice(op_type: str, inputs: Iterable[tf.DType], outputs: Iterable[tf.DType]) -> bool:
     """Whether such an op turns measurements into integers, as `argmax` and `top_k` do."""
-    if op_type in _op_types.SHAPES or op_type == "Bitcast":
+    if op_type in op_types.SHAPES or op_type == "Bitcast":
         return False
     is_measured = any(dtype.is_floating or dtype == tf.bool for dtype in inputs)
-    return is_measured and op_type not in _op_types.SELECTS and any(t.is_integer for t in outputs)
+    return is_measured and op_type not in op_types.SELECTS and any(t.is_integer for t in outputs)
 
 
 def may_tie(op: tf.Operation) -> bool:
     """Whether it compares two computed tensors, as the gradient of a maximum does."""
-    return op.type in _op_types.COMPARISONS and not any(
+    return op.type in op_types.COMPARISONS and not any(
         _is_fixed(tensor) or not tensor.dtype.is_floating for tensor in op.inputs[:2]
     )
 

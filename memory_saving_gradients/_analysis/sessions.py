@@ -5,8 +5,7 @@ from typing import Generic, TypeVar
 
 import tensorflow as tf
 
-from .. import _op_types
-from .._graph import private
+from .._tensorflow import control_flow, graphs, op_types
 
 T = TypeVar("T")
 
@@ -43,10 +42,10 @@ def may_be_dead(op: tf.Operation) -> bool:
 
     The gradient of a `cond` has such ops outside any branch's context, so the edges must tell.
     """
-    if not private.has_v1_control_flow(op.graph):
+    if not control_flow.has_v1_control_flow(op.graph):
         return False
-    flow = private.attached(op.graph, "conditions", lambda: _Flow(_conditions))
-    pivot = private.current_pivot(op.graph)
+    flow = graphs.attached(op.graph, "conditions", lambda: _Flow(_conditions))
+    pivot = control_flow.current_pivot(op.graph)
     return bool(flow.of(op) - (flow.of(pivot) if pivot else frozenset()))
 
 
@@ -95,7 +94,7 @@ class Demands:
         for parent in _parents(op):
             demands |= known[parent]
         is_fed = op.type in ("Placeholder", "PlaceholderV2")
-        is_effect = self._is_stateful(op.type) and op.type not in _op_types.V1_CONTROL_FLOW
+        is_effect = self._is_stateful(op.type) and op.type not in op_types.V1_CONTROL_FLOW
         if is_fed or (is_effect and op.type not in _VARIABLES):
             self._count += 1
             demands |= 1 << self._count

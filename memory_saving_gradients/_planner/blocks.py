@@ -12,6 +12,7 @@ from .simulator import Trace
 
 # The chain's dynamic programme is quadratic in the blocks.
 _MOST_BLOCKS = 192
+# Rungs of the ladder of prices for memory. Each costs one maximum flow and one simulation.
 _PRICES = 9
 
 
@@ -145,9 +146,9 @@ def _measure(trace: Trace, cuts: list[int], block_of: Ints) -> list[Option]:
     kept = np.bincount(block_of[origin[trace.kept]], trace.size[trace.kept], count)
     price = np.bincount(block_of[trace.copied], problem.prices[trace.copied], count)
 
-    # A backward step belongs to the last block that still has a tensor to be read.
-    buffers = np.flatnonzero((origin < problem.forward) & (trace.death < len(trace.steps)))
-    owner = np.zeros(len(trace.steps), np.int64)
+    # A backward tick belongs to the last block that still has a tensor to be read.
+    buffers = np.flatnonzero((origin < problem.forward) & (trace.death < len(trace.ticks)))
+    owner = np.zeros(len(trace.ticks), np.int64)
     np.maximum.at(owner, trace.death[buffers], block_of[origin[buffers]])
     owner = np.maximum.accumulate(owner[::-1])[::-1]
     owner[: problem.forward] = block_of

@@ -36,6 +36,7 @@ class Chain:
 
     def __init__(self, problem: Problem, blocks: Sequence[Block], top: int, depth: int) -> None:
         self._problem, self._blocks, self._depth = problem, blocks, depth
+        # Nested tables have one more axis, and must be coarser to be filled in about a second.
         self._units = 512 if depth == 1 else 160
         self._unit = max(top, 1) / (self._units - 1)
         self._moves = [self._moves_from(start) for start in range(len(blocks))]
@@ -44,13 +45,13 @@ class Chain:
             self._fill(level)
 
     @property
-    def floor(self) -> int | None:
+    def least_memory(self) -> int | None:
         """The least memory that any plan fits in."""
         feasible = np.flatnonzero(np.isfinite(self._tables[self._depth][0, 0]))
         return int(np.ceil(feasible[0] * self._unit)) if len(feasible) else None
 
     def plan(self, memory: float) -> Drops:
-        """The cheapest drops that fit in `memory`, which lies between the floor and the top."""
+        """The cheapest drops that fit in `memory`, which lies between the least and the top."""
         drops = np.zeros(self._problem.forward, np.int8)
         pending = [(self._depth, 0, len(self._blocks), self._round(memory))]
         while pending:

@@ -10,7 +10,7 @@ import numpy as np
 from .problem import Drops, Problem
 from .simulator import Trace, simulate
 
-# A checkpoint is moved at most this many ops in one move.
+# A checkpoint is moved at most this many ops in one move: about one layer with its activation.
 _NEARBY = 12
 
 
@@ -84,8 +84,8 @@ class Frontier:
     def _relief(self, trace: Trace, depth: int) -> Iterator[Drops]:
         """Moves that may lower the peak: drop what it holds, or shorten a replay that fed it."""
         problem, drops = self.problem, _settled(trace)
-        device, step = np.unravel_index(trace.memory.argmax(), trace.memory.shape)
-        alive = trace.alive(int(device), int(step))
+        device, tick = np.unravel_index(trace.memory.argmax(), trace.memory.shape)
+        alive = trace.alive(int(device), int(tick))
         origins = dict.fromkeys(problem.columns.producer[trace.tensor[alive]].tolist())
         held = [
             op for op in origins if op < problem.forward and drops[op] < depth * problem.most[op]
@@ -95,7 +95,7 @@ class Frontier:
             op
             for replay in reversed(trace.replays)
             if not births.isdisjoint(replay)
-            for op in trace.steps[replay.start : replay.stop].tolist()
+            for op in trace.ticks[replay.start : replay.stop].tolist()
             if drops[op] > problem.least[op]
         ]
         replayed.sort(key=lambda op: sum(problem.sizes[t] for t in problem.droppable[op]))

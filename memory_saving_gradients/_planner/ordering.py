@@ -1,9 +1,9 @@
-"""Decides which steps wait for which, so that a parallel executor keeps to the simulated peak.
+"""Decides which ticks wait for which, so that a parallel executor keeps to the simulated peak.
 
 TensorFlow starts an op as soon as its inputs exist. That breaks a plan in two ways: an op may
 run far ahead of its place, as every copy would, and a slow op may lag and hold its inputs and
 scratch space while later ops allocate. Ordering every op costs a CPU a fifth of its speed, so
-steps are held back only as far as the memory limit demands.
+ticks are held back only as far as the memory limit demands.
 """
 
 from dataclasses import dataclass, replace
@@ -13,8 +13,9 @@ import numpy as np
 from .problem import Ints
 from .simulator import Trace
 
-# In steps: how far an op is taken to lag at most, how far it may run ahead unwatched, and how far
-# it may be let ahead where memory allows.
+# In ticks: how far an op is taken to lag at most, how far it may run ahead unwatched, and how far
+# it may be let ahead where memory allows. Tuned on ResNets and GPTs on a two-core CPU. A GPU runs
+# its kernels in one stream, so these bounds can only be too careful there.
 _LAG = 48
 _NEAR = 12
 _LEAD = 64
@@ -24,11 +25,11 @@ _LEAD = 64
 class Schedule:
     trace: Trace
     gates: dict[int, int]
-    """Steps that would start too soon, each with the step to wait for. -1 is the loss."""
+    """Ticks that would start too soon, each with the tick to wait for. -1 is the loss."""
     fences: tuple[tuple[int, int], ...]
-    """Pairs of steps that must not overlap."""
+    """Pairs of ticks that must not overlap."""
     memory: Ints
-    """Bytes in use by device and step, with the overlap that is left and the allocator's slack."""
+    """Bytes in use by device and tick, with the overlap that is left and the allocator's slack."""
 
     @property
     def peak(self) -> int:
@@ -36,7 +37,7 @@ class Schedule:
 
 
 def schedule(trace: Trace, limit: float) -> Schedule:
-    """Orders the steps so that no overlap takes a device past `limit`, or past the trace's peak."""
+    """Orders the ticks so that no overlap takes a device past `limit`, or past the trace's peak."""
     slack = trace.problem.slack
     ordered = _Orderer(trace, max(limit - slack, trace.peak), gated=True).run()
     return replace(ordered, memory=ordered.memory + slack)
@@ -50,42 +51,43 @@ def unordered(trace: Trace) -> Schedule:
 class _Orderer:
     def __init__(self, trace: Trace, limit: float, gated: bool) -> None:
         self._trace, self._limit, self._gated = trace, limit, gated
-        self._ops = [trace.problem.ops[op] for op in trace.steps.tolist()]
+        self._ops = [trace.problem.ops[op] for op in trace.ticks.tolist()]
         self._birth, self._death = trace.birth.tolist(), trace.death.tolist()
         self._size = trace.size.tolist()
-        # What is likely in use at each step, and what could be if every unfenced step lagged.
+        # What is likely in use at each tick, and what could be if every unfenced tick lagged.
         self._memory, self._worst = trace.memory.copy(), trace.memory.copy()
-        self._replay = {step: replay for replay in trace.replays for step in replay}
+        self._replay = {tick: replay for replay in trace.replays for tick in replay}
         self._allocated = np.bincount(trace.birth, trace.size, len(self._ops)).tolist()
         self._original = {
-            op: step for step, op in enumerate(trace.steps.tolist()) if step not in self._replay
+            op: tick for tick, op in enumerate(trace.ticks.tolist()) if tick not in self._replay
         }
         self._replay_gates: dict[range, int] = {}
-        # For each step: the longest chain of waits that ends in it, the step that ends the longest
-        # chain so far, and a bit for each of the last steps that is sure to be over.
+        # For each tick: the length of the longest chain of waits that ends in it; the tick that a
+        # gate there waits for, which ends the longest chain so far; and a bit for each of the last
+        # ticks that is sure to be over.
         self._depth: list[int] = []
-        self._spine: list[int] = []
+        self._anchors: list[int] = []
         self._over: list[int] = []
 
     def run(self) -> Schedule:
         gates, fences = {}, []
-        for step, op in enumerate(self._ops):
-            after = [self._birth[buffer] for buffer in self._trace.reads[step]]
-            if op.follows >= 0 and step not in self._replay:
+        for tick, op in enumerate(self._ops):
+            after = [self._birth[buffer] for buffer in self._trace.reads[tick]]
+            if op.follows >= 0 and tick not in self._replay:
                 after.append(self._original[op.follows])
-            gate = self._gate(step, max(after, default=-1)) if self._gated else None
+            gate = self._gate(tick, max(after, default=-1)) if self._gated else None
             if gate is not None:
-                gates[step] = gate
+                gates[tick] = gate
                 after += [gate] if gate >= 0 else []
-            for earlier in self._laggards(step, after):
-                fences.append((earlier, step))
+            for earlier in self._laggards(tick, after):
+                fences.append((earlier, tick))
                 after.append(earlier)
-            self._record(step, after)
+            self._record(tick, after)
         return Schedule(self._trace, gates, tuple(fences), self._memory)
 
-    def _gate(self, step: int, ready: int) -> int | None:
-        """The step to wait for, if this one could otherwise start long before its place."""
-        replay = self._replay.get(step)
+    def _gate(self, tick: int, ready: int) -> int | None:
+        """The tick to wait for, if this one could otherwise start long before its place."""
+        replay = self._replay.get(tick)
         if replay is not None:
             if ready >= replay.start:
                 return None
@@ -93,38 +95,38 @@ class _Orderer:
                 gate = self._head_start(replay, earliest=self._trace.problem.forward)
                 self._replay_gates[replay] = gate if gate >= self._trace.problem.forward else -1
             return self._replay_gates[replay]
-        ready = -1 if self._ops[step].unmoored else ready
-        if step - ready <= _NEAR or not self._allocated[step] or not self._ops[step].orderable:
+        ready = -1 if self._ops[tick].is_regrouped else ready
+        if tick - ready <= _NEAR or not self._allocated[tick] or not self._ops[tick].orderable:
             return None
-        gate = self._head_start(range(step, step + 1), earliest=0)
+        gate = self._head_start(range(tick, tick + 1), earliest=0)
         return gate if gate > ready else None
 
-    def _head_start(self, steps: range, earliest: int) -> int:
-        """Lets `steps` overlap as many of the steps before them as memory allows."""
-        start, device = steps.start, self._ops[steps.start].device
+    def _head_start(self, ticks: range, earliest: int) -> int:
+        """Lets `ticks` overlap as many of the ticks before them as memory allows."""
+        start, device = ticks.start, self._ops[ticks.start].device
         alone = self._trace.memory[device]
         first = self._allocated[start] + self._ops[start].scratch
-        growth = int(alone[start : steps.stop].max() - alone[start] + first)
+        growth = int(alone[start : ticks.stop].max() - alone[start] + first)
         memory, worst = self._memory[device], self._worst[device]
-        while start > max(earliest + 1, steps.start - _LEAD):
+        while start > max(earliest + 1, ticks.start - _LEAD):
             if worst[start - 1] + growth > self._limit:
                 break
             start -= 1
             memory[start] += growth
             worst[start] += growth
-        return self._spine[start - 1] if start else -1
+        return self._anchors[start - 1] if start else -1
 
-    def _laggards(self, step: int, after: list[int]) -> list[int]:
-        """The unfinished steps that this one has no room to overlap. Counts the rest."""
-        op, over = self._ops[step], self._known_over(step, after)
-        alone = int(self._trace.memory[op.device, step])
-        freed = step if op.in_place else step - 1
+    def _laggards(self, tick: int, after: list[int]) -> list[int]:
+        """The unfinished ticks that this one has no room to overlap. Counts the rest."""
+        op, over = self._ops[tick], self._known_over(tick, after)
+        alone = int(self._trace.memory[op.device, tick])
+        freed = tick if op.in_place else tick - 1
         laggards, together, most = [], 0, 0
-        open_steps = ~over & ((2 << min(step, _LAG)) - 2)
-        # Newest first, so that the fences fall on old steps, which are likely over anyway.
-        while open_steps:
-            earlier = step - (open_steps & -open_steps).bit_length() + 1
-            open_steps &= open_steps - 1
+        open_ticks = ~over & ((2 << min(tick, _LAG)) - 2)
+        # Newest first, so that the fences fall on old ticks, which are likely over anyway.
+        while open_ticks:
+            earlier = tick - (open_ticks & -open_ticks).bit_length() + 1
+            open_ticks &= open_ticks - 1
             other = self._ops[earlier]
             if other.device != op.device:
                 continue
@@ -134,29 +136,29 @@ class _Orderer:
             )
             if held and alone + together + held > self._limit and op.orderable and other.orderable:
                 laggards.append(earlier)
-                open_steps &= ~self._known_over(step, [earlier])
+                open_ticks &= ~self._known_over(tick, [earlier])
             else:
                 together, most = together + held, max(most, held)
-        self._memory[op.device, step] += most
-        self._worst[op.device, step] += together
+        self._memory[op.device, tick] += most
+        self._worst[op.device, tick] += together
         return laggards
 
-    def _known_over(self, step: int, after: list[int]) -> int:
+    def _known_over(self, tick: int, after: list[int]) -> int:
         over = 0
         for earlier in after:
-            if step - earlier <= _LAG:
-                over |= (self._over[earlier] | 1) << (step - earlier)
+            if tick - earlier <= _LAG:
+                over |= (self._over[earlier] | 1) << (tick - earlier)
         return over & ((2 << _LAG) - 1)
 
-    def _record(self, step: int, after: list[int]) -> None:
-        self._over.append(self._known_over(step, after))
+    def _record(self, tick: int, after: list[int]) -> None:
+        self._over.append(self._known_over(tick, after))
         self._depth.append(1 + max((self._depth[earlier] for earlier in after), default=0))
-        spine = self._spine[-1] if step else -1
-        op, forward = self._ops[step], self._trace.problem.forward
+        anchor = self._anchors[-1] if tick else -1
+        op, forward = self._ops[tick], self._trace.problem.forward
         # An early op may be pruned, and waiting for it would bring it back.
-        usable = op.orderable and not op.unmoored and (step >= forward or not op.early)
+        usable = op.orderable and not op.is_regrouped and (tick >= forward or not op.early)
         if usable and (
-            spine < 0 or spine < forward <= step or self._depth[step] >= self._depth[spine]
+            anchor < 0 or anchor < forward <= tick or self._depth[tick] >= self._depth[anchor]
         ):
-            spine = step
-        self._spine.append(spine)
+            anchor = tick
+        self._anchors.append(anchor)

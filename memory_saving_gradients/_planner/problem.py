@@ -41,8 +41,8 @@ class Op:
     """
     follows: int = -1
     """The last op that this one depends on through tensors too small to be in the problem."""
-    unmoored: bool = False
-    """It may turn out not to depend on its inputs, so it needs a gate and cannot be one."""
+    is_regrouped: bool = False
+    """Grappler may fold this op's input away, so it needs a gate, and no gate can wait for it."""
     orderable: bool = True
     """Whether it may wait for another op, or be waited for. Not so inside v1 control flow."""
 

@@ -9,9 +9,11 @@ from .mincut import MinCut
 from .problem import Problem
 from .simulator import Trace, simulate
 
+# With k recomputations memory grows as the (k + 1)th root of depth (Gruslys et al., 2016). At a
+# thousand blocks, a fourth would save two more checkpoints for a whole forward pass.
 MOST_RECOMPUTATIONS = 3
 
-# Peaks this close count as equal, and the cheaper plan wins.
+# Peaks this close differ by less than the allocator's rounding, so the cheaper plan wins.
 _TOLERANCE = 1.02
 # Coarse blocks suit residual networks and transformers; fine ones suit U-Nets and plain stacks.
 _REACHES = (3.0, 0.25)
@@ -58,8 +60,8 @@ class _Search:
     def __init__(self, problem: Problem) -> None:
         self.frontier = Frontier(problem)
         self._problem = problem
-        # A try takes time in proportion to the ops. Small graphs get enough to be solved almost
-        # exactly, and planning large ones stays linear.
+        # A try takes time in proportion to the ops. These counts keep planning a large graph
+        # linear, and below the time that TensorFlow takes to differentiate it.
         size = max(len(problem.ops), 1)
         self._effort = max(8, 50_000 // size)
         self._blockings: list[list[Block]] = []
@@ -71,25 +73,25 @@ class _Search:
             self._blockings.append(blocks)
             self._seed(blocks, top, depth=1, samples=36)
             # Again with finer units, which matter where checkpoints are small beside the top.
-            self._seed(blocks, min(top, self._floor() * 5 // 4), depth=1, samples=6)
+            self._seed(blocks, min(top, self._lowest_total() * 5 // 4), depth=1, samples=6)
         self.frontier.descend(1, self._effort)
         self.frontier.widen(min(4_000_000 // size**2, 1500))
 
     def nest(self) -> None:
         """Adds plans that go below the floor of one pass by recomputing ops more than once."""
-        self.frontier.ceiling, top = self.frontier.points[0].peak, self._floor()
+        self.frontier.ceiling, top = self.frontier.points[0].peak, self._lowest_total()
         for blocks in self._blockings:
             self._seed(blocks, top, MOST_RECOMPUTATIONS, samples=12)
         self.frontier.descend(MOST_RECOMPUTATIONS, self._effort)
 
-    def _floor(self) -> int:
+    def _lowest_total(self) -> int:
         """The lowest plan's peak over all devices together, which is what the chain counts."""
         lowest = simulate(self._problem, self.frontier.points[0].drops)
         return int(lowest.memory.sum(axis=0).max(initial=0))
 
     def _seed(self, blocks: list[Block], top: int, depth: int, samples: int) -> None:
-        """Plays the chain's plans from its floor to `top`."""
+        """Plays the chain's plans from its least memory to `top`."""
         chain = Chain(self._problem, blocks, top, depth)
-        if (floor := chain.floor) is not None:
-            levels = np.geomspace(max(floor, 1), max(top, 1), samples)
+        if (least := chain.least_memory) is not None:
+            levels = np.geomspace(max(least, 1), max(top, 1), samples)
             list(self.frontier.play_new(chain.plan(memory) for memory in levels))

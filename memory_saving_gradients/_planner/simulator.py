@@ -16,25 +16,25 @@ _GONE = -1
 class Trace:
     """One simulated step.
 
-    A buffer is one computed value of a tensor. The originals' buffers have their tensors'
-    numbers, and the copies come after them.
+    A tick runs one op. A buffer is one computed value of a tensor. The originals' buffers have
+    their tensors' numbers, and the copies come after them.
     """
 
     problem: Problem
     drops: Drops
-    steps: Ints
-    """The op that each step runs. After the forward pass, a forward op is a copy."""
+    ticks: Ints
+    """The op that each tick runs. After the forward pass, a forward op is a copy."""
     reads: Sequence[tuple[int, ...]]
-    """The buffers that each step reads."""
+    """The buffers that each tick reads."""
     replays: Sequence[range]
-    """The runs of steps that recompute. Each ends at the backward op that needed it."""
+    """The runs of ticks that recompute. Each ends at the backward op that needed it."""
     tensor: Ints
     size: Ints
     birth: Ints
     death: Ints
-    """For each buffer: its tensor, its bytes, and the first and last step that it is alive."""
+    """For each buffer: its tensor, its bytes, and the first and last tick that it is alive."""
     memory: Ints
-    """Bytes in use, by device and step."""
+    """Bytes in use, by device and tick."""
 
     @cached_property
     def peak(self) -> int:
@@ -43,7 +43,7 @@ class Trace:
     @cached_property
     def copied(self) -> Ints:
         """The ops that are run again, once for each run."""
-        backward = self.steps[self.problem.forward :]
+        backward = self.ticks[self.problem.forward :]
         return backward[backward < self.problem.forward]
 
     @cached_property
@@ -56,11 +56,11 @@ class Trace:
         turn = self.problem.forward
         return np.flatnonzero((self.birth < turn) & (self.death >= turn))
 
-    def alive(self, device: int, step: int) -> Ints:
-        """The buffers on a device at a step, largest first."""
+    def alive(self, device: int, tick: int) -> Ints:
+        """The buffers on a device at a tick, largest first."""
         columns = self.problem.columns
         here = columns.device[columns.producer[self.tensor]] == device
-        alive = np.flatnonzero(here & (self.birth <= step) & (self.death >= step) & (self.size > 0))
+        alive = np.flatnonzero(here & (self.birth <= tick) & (self.death >= tick) & (self.size > 0))
         return alive[np.argsort(-self.size[alive], kind="stable")]
 
 
@@ -71,7 +71,7 @@ def simulate(problem: Problem, drops: Drops) -> Trace:
     tensor = list(range(len(problem.sizes)))
     birth = list(producer)
     current = list(tensor)
-    steps = list(range(problem.forward))
+    ticks = list(range(problem.forward))
     reads = inputs[: problem.forward]
     replays = []
 
@@ -91,26 +91,26 @@ def simulate(problem: Problem, drops: Drops) -> Trace:
                 replay.add(op)
                 missing += [t for t in inputs[op] if current[t] == _GONE]
         if replay:
-            replays.append(range(len(steps), len(steps) + len(replay)))
+            replays.append(range(len(ticks), len(ticks) + len(replay)))
             for op in sorted(replay):
                 reads.append(tuple([current[t] for t in inputs[op]]))
                 for output in problem.ops[op].outputs:
                     if current[output] == _GONE:
                         current[output] = len(tensor)
                     tensor.append(output)
-                    birth.append(len(steps))
-                steps.append(op)
+                    birth.append(len(ticks))
+                ticks.append(op)
         reads.append(tuple([current[t] for t in inputs[reader]]))
         for output in problem.ops[reader].outputs:
-            birth[output] = len(steps)
-        steps.append(reader)
+            birth[output] = len(ticks)
+        ticks.append(reader)
         for op in replay:
             remaining[op] -= 1
             if remaining[op]:
                 for output in droppable[op]:
                     current[output] = _GONE
 
-    arrays = [np.array(values, np.int64) for values in (steps, tensor, birth)]
+    arrays = [np.array(values, np.int64) for values in (ticks, tensor, birth)]
     size = problem.columns.sizes[arrays[1]]
     size[[output for op in moved for output in problem.ops[op].outputs]] = 0
     death, memory = _count(problem, reads, size, *arrays)
@@ -137,12 +137,12 @@ def _count(
     problem: Problem,
     reads: Sequence[tuple[int, ...]],
     size: Ints,
-    steps: Ints,
+    ticks: Ints,
     tensor: Ints,
     birth: Ints,
 ) -> tuple[Ints, Ints]:
-    """Each buffer's last step, and the bytes in use on each device at each step."""
-    columns, count = problem.columns, len(steps)
+    """Each buffer's last tick, and the bytes in use on each device at each tick."""
+    columns, count = problem.columns, len(ticks)
     read = np.fromiter(chain.from_iterable(reads), np.int64)
     reader = np.repeat(np.arange(count), np.fromiter(map(len, reads), np.int64, count))
     death = birth.copy()
@@ -155,8 +155,8 @@ def _count(
     np.subtract.at(change, (device, death + 1), size)
     memory = change.cumsum(axis=1)[:, :count] + np.array(problem.overhead)[:, None]
 
-    own = columns.scratch[steps]
-    reused = (death[read] == reader) & (size[read] == columns.reusable[steps[reader]])
+    own = columns.scratch[ticks]
+    reused = (death[read] == reader) & (size[read] == columns.reusable[ticks[reader]])
     own[reader[reused]] -= size[read[reused]]
-    memory[columns.device[steps], np.arange(count)] += own
+    memory[columns.device[ticks], np.arange(count)] += own
     return death, memory

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._graph import private
+from .._tensorflow import runtime
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def recording() -> Iterator[Recording]:
         finally:
             tf.profiler.experimental.stop()
         for path in Path(folder).rglob("*.xplane.pb"):
-            for plane in private.parse_trace(path.read_bytes()).planes:
+            for plane in runtime.parse_trace(path.read_bytes()).planes:
                 _read_plane(plane, result)
     result.events.sort(key=lambda event: event.seconds)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._graph import private
 from .._report.plan import last_plan
 from .._report.profile import Profile
+from .._tensorflow import autograph
 from .allocations import recording
 from .profile import summarise
 
@@ -29,7 +29,7 @@ class NextStep:
             setattr(owner, name, self._measuring(getattr(owner, name)))
 
     def _measuring(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        @private.standing_in_for(call)
+        @autograph.standing_in_for(call)
         def measuring(*args: Any, **kwargs: Any) -> Any:
             due = self._left and last_plan() and not tf.inside_function()
             if not (due and self._busy.acquire(blocking=False)):

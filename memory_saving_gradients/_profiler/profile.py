@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._graph.gates import SCOPE
-from .._report.plan import Plan, recent_plans
+from .._report.plan import Plan, details_of, recent_plans
 from .._report.profile import Profile
 from .._report.tensors import TensorInfo, Timeline
+from .._transforms.gates import SCOPE
 from .allocations import Event, Recording, recording
 
 _COPY = re.compile(rf"(?:^|/){SCOPE}(?:_\d+)?/(.*)")
@@ -25,6 +25,9 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
 
     `fn` may be eager code, a `tf.function` or `Session.run`. To measure a CPU, set
     TF_CPU_ALLOCATOR_USE_BFC=true before TensorFlow is imported.
+
+    >>> msg.profile(loss_fn, x).peak_bytes >= x.numpy().nbytes
+    True
     """
     if tf.inside_function():
         raise RuntimeError("profile cannot run inside a tf.function. Pass it the function instead.")
@@ -93,7 +96,7 @@ def _plan_of(events: Sequence[Event]) -> Plan | None:
 
 def _before(plan: Plan, measured: Timeline) -> Timeline:
     """The plan's estimate of the plain step, at the speed that was measured."""
-    plain, rewritten = plan._details.timelines
+    plain, rewritten = details_of(plan).timelines
     pace = measured.seconds[-1] / rewritten.seconds[-1]
     return replace(plain, seconds=tuple(second * pace for second in plain.seconds))
 
@@ -107,5 +110,5 @@ def _info(event: Event, plan: Plan | None) -> TensorInfo:
     elif _GRADIENT.search(op):
         role = "gradient"
     else:
-        role = "checkpoint" if plan and op in plan._details.checkpoint_ops else "activation"
+        role = "checkpoint" if plan and op in details_of(plan).checkpoint_ops else "activation"
     return TensorInfo(op, event.shape, event.dtype, event.change, role)

@@ -4,13 +4,20 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import Any
 
-from .._graph.costs import device_name
+from .._analysis.costs import device_name
 
 
 def peak_memory(run_metadata: Any) -> dict[str, int]:
     """The most bytes that a traced `Session.run` held at once, by device, such as "/cpu:0".
 
     Run it with `options=tf.compat.v1.RunOptions(trace_level=FULL_TRACE)` and `run_metadata`.
+
+    >>> v1 = tf.compat.v1
+    >>> options, metadata = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), v1.RunMetadata()
+    >>> with tf.Graph().as_default(), v1.Session() as session:
+    ...     noise = session.run(tf.random.normal([1000]), options=options, run_metadata=metadata)
+    >>> max(msg.peak_memory(metadata).values()) >= 4000
+    True
     """
     devices = run_metadata.step_stats.dev_stats
     if not devices:

@@ -36,7 +36,13 @@ class Details:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Viewable):
-    """One rewrite. Its peaks are the planner's estimates of working memory."""
+    """One rewrite. Its peaks are the planner's estimates of working memory.
+
+    >>> grads = tf.function(lambda x: msg.gradients(loss_fn(x), model.trainable_variables))(x)
+    >>> plan = msg.last_plan()
+    >>> plan.peak_bytes < plan.plain_peak_bytes / 2
+    True
+    """
 
     peak_bytes: int
     """Of the fullest device."""
@@ -83,6 +89,11 @@ class Plan(Viewable):
         return self._details.at_peak
 
 
+def details_of(plan: Plan) -> Details:
+    """For the rest of the library. They are not a public field."""
+    return plan._details  # noqa: SLF001
+
+
 def _change(peak: int, plain: int) -> str:
     return f"{format_bytes(plain)} -> {format_bytes(peak)}"
 
@@ -92,7 +103,12 @@ _recent: deque[Plan] = deque(maxlen=8)
 
 
 def last_plan() -> Plan | None:
-    """The newest plan made in this process."""
+    """The newest plan made in this process.
+
+    >>> grads = tf.function(lambda x: msg.gradients(loss_fn(x), model.trainable_variables))(x)
+    >>> print(msg.last_plan())
+    Estimated peak: ...
+    """
     return _recent[-1] if _recent else None
 
 

@@ -11,7 +11,11 @@ from .views import Viewable
 
 @dataclass(frozen=True, repr=False)
 class Profile(Viewable):
-    """One measured call. Its peaks are working memory, by the allocator's count."""
+    """One measured call. Its peaks are working memory, by the allocator's count.
+
+    >>> print(msg.profile(loss_fn, x))
+    Measured peak: ...
+    """
 
     peak_bytes: int
     """Of the fullest device."""

@@ -1,16 +1,15 @@
-"""Calls of traced functions, and the graphs inside conditionals and loops."""
+"""Lets a region swap the traced functions that it calls."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import concrete_function
-from tensorflow.python.ops import cond_v2, resource_variable_ops, while_v2
+from tensorflow.python.ops import resource_variable_ops
 
-from .. import _op_types
 from .patching import Shared, wrap
 
 # Gets a concrete function. Returns one to call in its place, on all its inputs, or None.
@@ -60,28 +59,3 @@ def result_count(function: Any) -> int:
 
 def function_attributes(function: Any) -> Any:
     return function.function_def.attr
-
-
-def enclosing_function(graph: tf.Graph) -> tf.Graph:
-    """The graph that holds this branch or loop body, however deeply. Any other graph is its own."""
-    while graph.building_function and graph.is_control_flow_graph:
-        graph = graph.outer_graph
-    return graph
-
-
-def differentiated_bodies(op: tf.Operation) -> Sequence[tf.Graph]:
-    """The graphs that TensorFlow will differentiate for a conditional or a loop.
-
-    It builds them afresh for an op that was copied or loaded, unless they are cached on the op.
-    """
-    if op.type in _op_types.LOOPS:
-        names, bodies = ["_body_graph"], [while_v2._get_graph(op, "body", "_body_graph")]
-    elif op.type in _op_types.BRANCHES:
-        bodies = list(cond_v2.get_func_graphs(op))
-        cases = [f"_branch_graph_{index}" for index in range(len(bodies))]
-        names = cases if op.type.endswith("Case") else ["_true_graph", "_false_graph"]
-    else:
-        return []
-    for name, body in zip(names, bodies, strict=True):
-        setattr(op, name, body)
-    return bodies

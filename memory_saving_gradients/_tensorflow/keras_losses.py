@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._graph import private
+from . import keras_classes
 from .patching import Shared, wrap
 
 
@@ -54,7 +54,7 @@ def _add_loss(stock: Callable[..., Any], layer: Any, loss: Any, **kwargs: Any) -
 
 def _clear_losses(stock: Callable[..., Any], layer: Any) -> None:
     if added := _thread.added:
-        cleared = set(map(id, private.sublayers(layer)))
+        cleared = set(map(id, keras_classes.sublayers(layer)))
         added.cleared |= cleared
         added.losses[:] = [pair for pair in added.losses if id(pair[0]) not in cleared]
     stock(layer)

@@ -4,19 +4,25 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from .._graph import functions, private
+from .._analysis import contents
+from .._tensorflow import formulas, functions, graphs
 
 
 def copy_op(
     op: tf.Operation, inputs: Sequence[tf.Tensor], graph: tf.Graph, name: str
 ) -> tf.Operation:
-    """A twin of `op` in `graph`, with the functions that it calls and without control inputs."""
+    """A twin of `op` in `graph`, on its device and with its functions, but no control inputs."""
     if graph is not op.graph:
-        for callee in functions.callees(op):
-            private.share_function(op.graph, graph, callee)
-    copy = private.copy_op(op, inputs, graph, name)
+        for callee in contents.callees(op):
+            functions.share_function(op.graph, graph, callee)
+    copy = graphs.create_op(
+        graph, op.type, inputs, op.outputs, graphs.attributes_of(op, graph), name
+    )
+    if copy.device != op.device and (op.device or graph is op.graph):
+        graphs.set_device(copy, op.device)
+    formulas.copy_gradient(op, copy)
     for original, output in zip(op.outputs, copy.outputs, strict=True):
-        private.copy_handle_data(original, output)
+        graphs.copy_handle_data(original, output)
     return copy
 
 

@@ -11,22 +11,45 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._graph import private
+from .._tensorflow import graphs
 from .._tensorflow.differentiation import surround_graph_gradients
 
 Originals = dict[tuple[tf.Operation, int], tf.Tensor]
 
 
-def redirect(op: tf.Operation, index: int, copy: tf.Tensor) -> None:
-    """Makes `op` read `copy`, which has the value of its present input."""
-    note(op, index, op.inputs[index])
-    private.rewire(op, index, copy)
+class Edits:
+    """Changes to a graph's edges that can be taken back, as they are if their block fails."""
 
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
 
-def note(op: tf.Operation, index: int, original: tf.Tensor) -> None:
-    """Records that this input of `op` stands for `original`."""
-    surround_graph_gradients(_on_stock_edges)
-    _originals(op.graph).setdefault((op, index), original)
+    def __enter__(self) -> "Edits":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            self.undo()
+
+    def undo(self) -> None:
+        self._undo.close()
+
+    def redirect(self, op: tf.Operation, index: int, copy: tf.Tensor) -> None:
+        """Makes `op` read `copy`, which has the value of its present input."""
+        self.note(op, index, op.inputs[index])
+        self._undo.callback(graphs.rewire, op, index, op.inputs[index])
+        graphs.rewire(op, index, copy)
+
+    def note(self, op: tf.Operation, index: int, original: tf.Tensor) -> None:
+        """Records that this input of `op` stands for `original`."""
+        surround_graph_gradients(_on_stock_edges)
+        if (op, index) not in (originals := _originals(op.graph)):
+            originals[op, index] = original
+            self._undo.callback(originals.pop, (op, index), None)
+
+    def order(self, first: tf.Operation, second: tf.Operation) -> None:
+        if first not in second.control_inputs:
+            self._undo.callback(graphs.remove_control_input, second, first)
+            graphs.add_control_input(second, first)
 
 
 def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> None:
@@ -40,7 +63,7 @@ def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> No
 
 
 def _originals(graph: tf.Graph) -> Originals:
-    return private.attached(graph, "originals", dict)
+    return graphs.attached(graph, "originals", dict)
 
 
 def _on_stock_edges(forward: tf.Graph, seeds: Any, differentiate: Callable[[], Any]) -> Any:
@@ -53,6 +76,6 @@ def _restored(graph: tf.Graph) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for (op, index), original in _originals(graph).items():
             if (present := op.inputs[index]) is not original:
-                undo.callback(partial(private.rewire, op, index, present))
-                private.rewire(op, index, original)
+                undo.callback(partial(graphs.rewire, op, index, present))
+                graphs.rewire(op, index, original)
         yield

@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from .. import _op_types
-from .._graph import private
+from .._tensorflow import graphs, op_types
 
 
 def pool_again(gradient: tf.Operation) -> tf.Tensor | None:
@@ -12,15 +11,15 @@ def pool_again(gradient: tf.Operation) -> tf.Tensor | None:
     cuDNN finds each window's maximum by comparing the two, and finds none in a copy that is off in
     the last bit. Keeping the input would give up a convolutional network's largest tensors.
     """
-    kind = _op_types.POOLING_GRADIENTS.get(gradient.type)
+    kind = op_types.POOLING_GRADIENTS.get(gradient.type)
     if kind is None:
         return None
     image, pooled, _, *window = gradient.inputs
     if pooled.op.type == kind and pooled.op.inputs[0] is image:
         return None
-    names = {attribute.name for attribute in private.op_definition(kind).attr}
+    names = {attribute.name for attribute in graphs.op_definition(kind).attr}
     attributes = {name: value for name, value in gradient.node_def.attr.items() if name in names}
     with tf.device(gradient.device):
-        again = private.create_op(kind, [image, *window], [image.dtype], attributes).outputs[0]
-    again.set_shape(pooled.shape)
-    return again
+        return graphs.create_op(image.graph, kind, [image, *window], [pooled], attributes).outputs[
+            0
+        ]

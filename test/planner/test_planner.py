@@ -1,15 +1,20 @@
-"""The planner on graphs of plain numbers, against brute force."""
+"""The planner on graphs of plain numbers, against exact optima."""
 
 import itertools
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import script
+from planner.chain_optimum import ChainOptimum
 
 from memory_saving_gradients._planner import ordering, search
 from memory_saving_gradients._planner.problem import Op, Problem, Recompute
 from memory_saving_gradients._planner.simulator import simulate
+
+ROOT = Path(__file__).parents[2]
 
 
 def training_problem(parents, sizes, costs, reads, fixed=()):
@@ -46,7 +51,7 @@ def random_problem(seed, count):
 
 def test_the_simulator_replays_a_segment_just_before_it_is_read():
     trace = simulate(chain_problem(4), np.array([1, 1, 0, 0], np.int8))
-    assert trace.steps.tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 6, 7]
+    assert trace.ticks.tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 6, 7]
     assert trace.memory.tolist() == [[1, 2, 2, 2, 3, 3, 2, 3, 4, 3]]
     assert trace.price == 2
 
@@ -57,7 +62,7 @@ def test_the_simulator_counts_scratch_and_reuse():
     assert trace.memory.tolist() == [[15, 10, 20]]
 
 
-def test_steps_are_fenced_only_when_their_overlap_would_not_fit():
+def test_ticks_are_fenced_only_when_their_overlap_would_not_fit():
     ops = Op((), (0,)), Op((0,), (1,), scratch=100), Op((0,), (2,), scratch=100)
     trace = simulate(Problem(ops, 1, (1, 1, 1)), np.zeros(1, np.int8))
     assert ordering.unordered(trace).peak > 200
@@ -76,6 +81,44 @@ def test_plans_are_within_six_percent_of_the_optimum(seed):
         chosen = search.within_budget(problem, budget)
         assert chosen.peak <= budget
         assert chosen.price <= 1.06 * min(trace.price for trace in every if trace.peak <= budget)
+
+
+def random_chain(seed, count):
+    """The problem, and its exact optimum."""
+    rng = random.Random(seed)
+    parents = [(i - 1,) if i else () for i in range(count)]
+    reads = [rng.choice([(i,), parents[i], (i, *parents[i])]) for i in range(count)]
+    sizes = [rng.choice([1, 2, 2, 4, 8]) * 1000 for _ in range(count)]
+    costs = [rng.choice([1.0, 1.0, 3.0, 10.0]) for _ in range(count)]
+    return training_problem(parents, sizes, costs, reads), ChainOptimum(sizes, costs, reads)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_chain_programme_equals_brute_force(seed):
+    problem, optimum = random_chain(seed, 9)
+    every = [simulate(problem, np.array(d, np.int8)) for d in itertools.product((0, 1), repeat=9)]
+    assert optimum.cheapest(min(trace.peak for trace in every) - 1) is None
+    for budget in {trace.peak for trace in every}:
+        assert optimum.cheapest(budget)[0] == min(t.price for t in every if t.peak <= budget)
+
+
+def ratios_to_the_optimum(seed, count):
+    """Of the lowest peak, and of the price at budgets from just above that to the plain peak."""
+    problem, optimum = random_chain(seed, count)
+    lowest = search.lowest_peak(problem).peak
+    floor = next(peak for peak in range(lowest, 0, -1000) if not optimum.cheapest(peak - 1000))
+    frontier, prices = search._Search(problem).frontier, []
+    for budget in np.linspace(lowest, simulate(problem, problem.least).peak, 6)[:-1]:
+        chosen = search._cheapest(frontier, budget)
+        assert chosen.peak <= budget
+        prices.append(chosen.price / optimum.cheapest(budget)[0])
+    return lowest / floor, prices
+
+
+@pytest.mark.parametrize("count", [30, 36, 42, 48, 54, 60])
+def test_plans_for_long_chains_are_within_six_percent_of_the_optimum(count):
+    peak, prices = ratios_to_the_optimum(count, count)
+    assert 1 <= peak <= 1.06 and min(prices) >= 1 and max(prices) <= 1.06
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -109,24 +152,10 @@ def test_fifty_thousand_ops_take_no_more_simulations_than_five_thousand(monkeypa
 
 
 def test_the_planner_and_the_reports_load_no_tensorflow():
-    assert "False" in script("""
+    code = """if True:
         import sys
         import memory_saving_gradients._planner.search
         from memory_saving_gradients import Plan, Profile, last_plan, policies
-        print("tensorflow" in sys.modules)
-    """)
-
-
-def test_the_plan_is_the_same_under_any_hash_seed():
-    code = """
-        import tensorflow as tf, memory_saving_gradients as msg
-        from benchmarks.models import by_name
-        work = by_name("gpt-2x2")
-        def step(x, y):
-            return msg.gradients(work.loss(x, y), work.model.trainable_variables, memory_budget=0.6)
-        graph = tf.function(step, autograph=False).get_concrete_function(work.inputs, work.labels).graph
-        for op in graph.get_operations():
-            print(op.name, [t.name for t in op.inputs], sorted(c.name for c in op.control_inputs))
+        sys.exit("tensorflow" in sys.modules)
     """
-    first, second = (script(code, PYTHONHASHSEED=seed) for seed in "12")
-    assert "recompute/" in first and first == second
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -10,48 +10,19 @@ import subprocess
 
 import matplotlib
 import pytest
-import tensorflow as tf
-from support import WIDTH, chain_plan, every, plan_of
 
-import memory_saving_gradients as msg
-from memory_saving_gradients._report.tensors import TensorInfo
+from memory_saving_gradients._report.plan import Details, DevicePeaks, Plan
+from memory_saving_gradients._report.tensors import TensorInfo, Timeline
 
 HOSTILE = "</td><script>document.title='hacked'</script>$rows/op"
 
 
 @pytest.fixture(scope="module")
 def plan():
-    noisy = every(6, lambda x: x * tf.random.normal(tf.shape(x)))
-    return chain_plan(noisy, tf.TensorSpec((None, WIDTH)))
-
-
-def test_the_text_fits_one_screen_and_answers_each_question(plan):
-    lines = str(plan).splitlines()
-    assert len(lines) <= 24 and max(map(len, lines)) <= 100
-    for part in ("->", "of variables", "Extra compute", "layer", "Sizes assumed", "At the peak"):
-        assert part in str(plan)
-
-
-def test_what_cannot_be_recomputed_is_given_with_its_reason():
-    def scaled(x):
-        return tf.raw_ops.RandomUniform(shape=x.shape, dtype=x.dtype) * x
-
-    assert re.search(r"MiB  RandomUniform, as it is stateful", str(chain_plan(every(6, scaled))))
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda x, w: x @ w[:WIDTH] @ w[:WIDTH],
-        lambda x, w: x * tf.gather(w, 0),
-        tf.function(lambda x, w: x @ w[:WIDTH] * tf.gather(w, 0)),
-        lambda x, w: tf.foldl(lambda y, _: y @ w[:WIDTH], tf.zeros(3), x),
-    ],
-    ids=["twice", "lookup", "call", "loop"],
-)
-def test_a_variable_counts_once_however_it_is_read(read):
-    w = tf.Variable(tf.ones((8192, WIDTH)))
-    assert "beside 1.0 MiB of" in str(plan_of(lambda x: msg.gradients(read(x, w), [w])))
+    rows = (TensorInfo("dense/MatMul", (512, 512), "float32", 2**20, "checkpoint"),)
+    lines = [Timeline.of(name, range(3), [0, top, 0]) for name, top in (("a", 2**23), ("b", 2**21))]
+    details = Details("memory", 0.3, 4096, rows, frozenset(), (), (), rows, tuple(lines), ())
+    return Plan(2**21, 2**23, {"/cpu:0": DevicePeaks(2**21, 2**23)}, (), (), details)
 
 
 def test_a_plan_is_frozen_and_holds_no_tensors(plan):

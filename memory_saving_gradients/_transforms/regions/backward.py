@@ -9,15 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from ... import _op_types
-from ..._analysis import comparisons
+from ..._analysis import comparisons, effects
+from ..._analysis.buffers import Key, key
 from ..._analysis.sessions import Demands
-from ..._graph import effects, private
-from ..._graph.buffers import Key, key
-from ..._graph.gates import SCOPE, Gate, loose_ends, needs_data_gates
-from ..._graph.step import inputs_first, parents, parents_first, tensors_in
-from .. import edits
+from ..._analysis.step import inputs_first, parents, parents_first, tensors_in
+from ..._tensorflow import formulas, graphs, op_types
 from ..copies import copy_op, dummy
+from ..edits import Edits
+from ..gates import SCOPE, Gate, loose_ends, needs_data_gates
 from ..pooling import pool_again
 from .marks import Region, regions_of
 
@@ -35,8 +34,8 @@ def with_regions(forward: tf.Graph, seeds: Any, differentiate: Callable[[], Any]
 class _BackwardPass:
     def __init__(self, forward: tf.Graph, graph: tf.Graph) -> None:
         self._forward, self._graph = forward, graph
-        self._start = private.operation_count(graph)
-        self._gradient_ops: set[tf.Operation] = private.attached(forward, "gradient_ops", set)
+        self._start = graphs.operation_count(graph)
+        self._gradient_ops: set[tf.Operation] = graphs.attached(forward, "gradient_ops", set)
         self._regions = {region: self._dropped(region) for region in regions_of(forward)}
         self._droppable = frozenset().union(*self._regions.values())
         self._stand_ins: dict[Key, tf.Tensor] = {}
@@ -62,14 +61,14 @@ class _BackwardPass:
         graph, is_apart = self._graph, self._graph is not self._forward
         # The backward pass of a function, a branch or a loop is a graph of its own. What it
         # captures becomes an output of the forward one for good, so it first gets stand-ins.
-        intercepted = private.intercepting_captures(graph, self._stand_in) if is_apart else None
+        intercepted = graphs.intercepting_captures(graph, self._stand_in) if is_apart else None
         with intercepted or contextlib.nullcontext():
             gradients = differentiate()
             given = filter(tf.is_symbolic_tensor, tf.nest.flatten(seeds, expand_composites=True))
             self._seeds = {(graph.capture(t) if is_apart else t).op for t in given}
             with (
-                private.unrecorded(),
-                private.no_control_dependencies(graph),
+                formulas.unrecorded(),
+                graphs.no_control_dependencies(graph),
                 graph.name_scope(None),
                 graph.name_scope(SCOPE),
             ):
@@ -83,7 +82,7 @@ class _BackwardPass:
         for stand_in in self._stand_ins.values():
             if readers := stand_in.consumers():
                 original = graph.capture(self._originals[key(stand_in)])
-                private.rewire_readers(stand_in, original, readers)
+                graphs.rewire_readers(stand_in, original, readers)
         return self._after_loose_ends(gradients)
 
     def _new_ops(self) -> list[tf.Operation]:
@@ -93,7 +92,7 @@ class _BackwardPass:
         if not tf.is_symbolic_tensor(tensor) or tensor.op not in self._droppable:
             return tensor
         if key(tensor) not in self._stand_ins:
-            with self._graph.as_default(), private.unrecorded():
+            with self._graph.as_default(), formulas.unrecorded():
                 stand_in = self._stand_ins[key(tensor)] = dummy(tensor)
             self._originals[key(stand_in)] = tensor
         return self._stand_ins[key(tensor)]
@@ -154,7 +153,7 @@ class _BackwardPass:
 
     def _may_read_copies(self, op: tf.Operation) -> bool:
         # Beside the forward pass, a shape is read as soon as its tensor exists, and holds nothing.
-        is_early = op.type in _op_types.SHAPES and not op.control_inputs
+        is_early = op.type in op_types.SHAPES and not op.control_inputs
         return effects.is_orderable(op) and not (is_early and self._graph is self._forward)
 
     def _lateness(self, op: tf.Operation, known: dict[tf.Operation, Lateness]) -> Lateness:
@@ -163,9 +162,9 @@ class _BackwardPass:
                 return float("inf"), 0
             if parent in known:
                 return known[parent]
-            return 0 if parent.type in _op_types.SOURCES else private.creation_index(parent), 0
+            return 0 if parent.type in op_types.SOURCES else graphs.creation_index(parent), 0
 
-        if op.type in _op_types.SHAPES:
+        if op.type in op_types.SHAPES:
             return 0, 0
         newest, length = max((of(tensor.op) for tensor in op.inputs), default=(0, 0))
         return newest, length + 1
@@ -202,7 +201,7 @@ class _BackwardPass:
             return
         gate = Gate(after, region.is_compiled or needs_data_gates(self._graph))
         copies = self._copy(self._regions[region], [original for _, _, original in reads], gate)
-        move = edits.redirect if self._graph is self._forward else private.rewire
+        move = Edits().redirect if self._graph is self._forward else graphs.rewire
         for op, index, original in reads:
             move(op, index, copies[key(original)])
         for op, index, _ in reads:
@@ -226,7 +225,7 @@ class _BackwardPass:
                 copy = gate.copy(op, inputs, large[:1], op.name)
             if op.type == "IdentityN" and self._graph is not self._forward:
                 reachable = partial(_reachable, self._copies, self._forward, self._graph)
-                private.redirect_gradient(copy, reachable)
+                formulas.redirect_gradient(copy, reachable)
             copies.update(zip(map(key, op.outputs), copy.outputs, strict=True))
         self._copies.update(copies)
         return copies

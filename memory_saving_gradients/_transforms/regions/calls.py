@@ -8,10 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._graph import effects, inline, private
-from ..._graph.gates import needs_data_gates
-from ..._tensorflow import concrete
+from ..._analysis import effects
+from ..._tensorflow import concrete, control_flow, functions, graphs
 from ...policies import Policy
+from .. import inline
+from ..gates import needs_data_gates
 from .marks import mark_region
 
 # A policy that is written out anew at each step would otherwise add a twin each time.
@@ -24,18 +25,18 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
 
     def twin_of(function: Any) -> Any:
         attributes = concrete.function_attributes(function)
-        is_compiled = inline.has_flag(attributes, "_XlaMustCompile")
+        is_compiled = functions.is_compiled(attributes)
         if (
             _home() is not home
             or not concrete.result_count(function)
-            or not (is_compiled or inline.may_be_flattened(attributes))
+            or not (is_compiled or functions.may_be_flattened(attributes))
             or not function.graph.saveable
         ):
             return None
         # In a graph, a call without effects is recomputed like any other op.
         if home is not None and not function.function_def.signature.is_stateful:
             return None
-        known: dict[tuple[int, bool], tuple[Any, Any]] = private.attached(function, "twins", dict)
+        known: dict[tuple[int, bool], tuple[Any, Any]] = graphs.attached(function, "twins", dict)
         name = id(policy), needs_data_gates(tf.compat.v1.get_default_graph())
         if name not in known:
             if len(known) == _MOST_TWINS:
@@ -50,7 +51,7 @@ def _home() -> tf.Graph | None:
     """A function that is traced inside the region is not part of it: others may call it too."""
     if tf.executing_eagerly():
         return None
-    return concrete.enclosing_function(tf.compat.v1.get_default_graph())
+    return control_flow.enclosing_function(tf.compat.v1.get_default_graph())
 
 
 def _trace(function: Any, policy: Policy | None, is_compiled: bool) -> Any:
@@ -59,7 +60,7 @@ def _trace(function: Any, policy: Policy | None, is_compiled: bool) -> Any:
     def checkpointed(*inputs: tf.Tensor) -> list[tf.Tensor]:
         for original, tensor in zip(body.inputs, inputs, strict=True):
             if not effects.is_data(tensor.dtype):
-                private.copy_handle_data(original, tensor)
+                graphs.copy_handle_data(original, tensor)
         outputs = inline.replay(body, inputs)[: concrete.result_count(function)]
         mark_region(tf.compat.v1.get_default_graph().get_operations(), policy, warn=False)
         return outputs

@@ -13,15 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from ... import _op_types
-from ..._graph import effects
-from ..._graph.verdicts import conflict, warn_unmatched
-from ..._tensorflow import eager
+from ..._analysis import recomputable
+from ..._analysis.verdicts import conflict, warn_unmatched
+from ..._tensorflow import eager, op_types
 from ..._tensorflow.differentiation import surround_tape_gradients
 from ...policies import CheckpointPolicy, Policy, _ask
 from . import replaying
 from .closures import Hollowed, Supplier
-from .marks import SAVED
 from .replaying import Blank, Dropped, Node, Reader, Scope
 
 # Sizes, seeds and scalars. Keeping them costs less than the record of how to make them again.
@@ -98,11 +96,11 @@ class _Recorder:
         def alias(source: Any) -> Any:
             if not isinstance(source, Dropped):
                 return source
-            is_blank = op.type in _op_types.LINEAR and source.identity[1].is_floating
+            is_blank = op.type in op_types.LINEAR and source.identity[1].is_floating
             return Blank(source) if is_blank else Reader(source)
 
         results = [*map(alias, made or outputs)]
-        if reads_dropped and op.type in _op_types.EXTREMES:
+        if reads_dropped and op.type in op_types.EXTREMES:
             # Its gradient compares its input with its output, so both must come from one run.
             again = Dropped(outputs[0], Node(op, sources), self.calls[-1].scope)
             results = [Reader(again, is_fresh=True)]
@@ -132,7 +130,7 @@ class _Recorder:
         """Whether it, or its gradient, compares two computed tensors."""
         if op.type == "FractionalMaxPool":
             return True
-        compares = op.type in _op_types.COMPARISONS or op.type in _op_types.PAIRWISE_EXTREMES
+        compares = op.type in op_types.COMPARISONS or op.type in op_types.PAIRWISE_EXTREMES
         computed = [n for n in numbers if n in self._computed or n in self._noise]
         return compares and inputs[0].dtype.is_floating and len(computed) > 1
 
@@ -144,14 +142,16 @@ class _Recorder:
         outputs: Sequence[Any],
         may_tie: bool,
     ) -> bool:
-        reason = effects.kind_obstacle(
+        reason = recomputable.kind_obstacle(
             op.type, [t.dtype for t in inputs], [t.dtype for t in outputs]
         )
-        if may_tie and op.type in _op_types.COMPARISONS:
-            reason = effects.TIE
+        if may_tie and op.type in op_types.COMPARISONS:
+            reason = recomputable.TIE
         large = [eager.tensor_id(t) for t in inputs if not _is_tiny(t)]
         # A dropout mask is smaller than the stateful draw that it would be recomputed from.
-        is_draw = reason == effects.STATEFUL and not any(t.dtype == tf.resource for t in inputs)
+        is_draw = reason == recomputable.STATEFUL and not any(
+            t.dtype == tf.resource for t in inputs
+        )
         is_noise = self._noise.issuperset(large) and (bool(large) or is_draw)
         if is_noise:
             self._noise.update(map(eager.tensor_id, outputs))
@@ -159,14 +159,14 @@ class _Recorder:
         policy, verdict = self.calls[-1].policy, None
         if policy:
             view = self._view(op, name, inputs, outputs)
-            if op.type not in _op_types.SOURCES and not (is_tiny and outputs[0].dtype.is_integer):
+            if op.type not in op_types.SOURCES and not (is_tiny and outputs[0].dtype.is_integer):
                 self.calls[-1].asked.append(view)
                 verdict = _ask(policy, view)
             if verdict is CheckpointPolicy.MUST_RECOMPUTE:
                 if reason:
                     raise conflict(policy, view, reason)
                 return True
-        return not (reason or is_tiny or is_noise or verdict in SAVED)
+        return not (reason or is_tiny or is_noise or verdict in recomputable.SAVED)
 
     def _view(
         self, op: eager.EagerOp, name: str | None, inputs: Sequence[Any], outputs: Sequence[Any]

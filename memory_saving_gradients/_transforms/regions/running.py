@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from ... import _op_types
-from ..._graph import private
-from ..._graph.loop import is_scan
-from ..._tensorflow import concrete, eager
+from ..._tensorflow import concrete, control_flow, eager, formulas, graphs, op_types
 from ..._tensorflow.differentiation import surround_graph_gradients
 from ...policies import Policy
+from ..loops.segments import is_scan
 from .backward import with_regions
 from .calls import twins
 from .marks import mark_region
@@ -23,7 +21,7 @@ logger = logging.getLogger("memory_saving_gradients")
 @contextlib.contextmanager
 def region(policy: Policy | None) -> Iterator[None]:
     """The ops inside run as they would without it. Their gradients read recomputed tensors."""
-    if tf.executing_eagerly() and not private.is_recording():
+    if tf.executing_eagerly() and not formulas.is_recording():
         yield
         return
     if tf.executing_eagerly() and eager.in_forward_mode():
@@ -41,17 +39,17 @@ def region(policy: Policy | None) -> Iterator[None]:
 @contextlib.contextmanager
 def _marked(policy: Policy | None) -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
-    start = private.operation_count(graph)
+    start = graphs.operation_count(graph)
     yield
     ops = graph.get_operations()[start:]
     mark_region(ops, policy)
-    if loop := next((op for op in ops if op.type in _op_types.LOOPS and not is_scan(op)), None):
+    if loop := next((op for op in ops if op.type in op_types.LOOPS and not is_scan(op)), None):
         logger.warning(
             "checkpoint cannot recompute the loop %r as a whole. It recomputes each step, and "
             "keeps every step's carry. scan keeps only the square root of them.",
             loop.name,
         )
-    if private.has_v1_control_flow(graph) and any(map(private.in_v1_control_flow, ops)):
+    if control_flow.has_v1_control_flow(graph) and any(map(control_flow.in_v1_control_flow, ops)):
         logger.warning(
             "checkpoint cannot recompute what is inside v1 control flow. Call "
             "tf.compat.v1.enable_control_flow_v2() before building the graph."

@@ -1,0 +1,76 @@
+"""Folds views into the buffers that they share, and picks the buffers worth planning."""
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from .._tensorflow import graphs, op_types
+from . import effects
+from .shapes import Shapes
+from .step import Step
+
+# Tensors are unhashable inside a tf.function.
+Key = tuple[tf.Operation, int]
+
+# The smallest tensors, up to this share of all bytes, are always kept. That leaves the planner a
+# tenth of the ops, and spares it recomputing the statistics of every normalisation.
+_NEGLIGIBLE = 0.001
+
+
+def key(tensor: tf.Tensor) -> Key:
+    return tensor.op, tensor.value_index
+
+
+class Buffers:
+    def __init__(self, step: Step, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._bases: dict[tf.Operation, tf.Tensor] = {}
+        self.sizes: dict[Key, int] = {}
+        """The bytes of each buffer that the step allocates."""
+        for op in (*step.forward, *step.backward):
+            if self._is_view(op):
+                self._bases[op] = self.base(op.inputs[0])
+            elif op.type not in op_types.SOURCES:
+                for index, tensor in enumerate(op.outputs):
+                    self.sizes[op, index] = self._allocated(tensor)
+        lasting = [(op, index) for op in step.forward for index in range(len(op.outputs))]
+        lasting += [key(self.base(tensor)) for tensor in step.results]
+        self.threshold = _threshold(self.sizes.get(buffer, 0) for buffer in lasting)
+        """Buffers of fewer bytes are left out of the problem."""
+
+    def base(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The tensor that owns the buffer."""
+        return self._bases.get(tensor.op, tensor)
+
+    def is_view(self, op: tf.Operation) -> bool:
+        return op in self._bases
+
+    def is_mutable(self, tensor: tf.Tensor) -> bool:
+        """Whether it is a reference variable's own memory, which an update overwrites."""
+        return graphs.is_reference(self.base(tensor).dtype)
+
+    def _is_view(self, op: tf.Operation) -> bool:
+        if op.type in op_types.MAYBE_VIEWS:
+            same = self._shapes.elements(op.inputs[0]) == self._shapes.elements(op.outputs[0])
+        else:
+            same = op.type in op_types.VIEWS
+        return same and effects.is_orderable(op)
+
+    def _allocated(self, tensor: tf.Tensor) -> int:
+        op = tensor.op
+        if graphs.is_reference(tensor.dtype):
+            return 0
+        # tf.custom_gradient passes its arguments through an IdentityN and ignores those outputs.
+        if op.type == "IdentityN" and not tensor.consumers():
+            return 0
+        return self._shapes.bytes(tensor)
+
+
+def _threshold(sizes: Iterable[int]) -> int:
+    ascending = sorted(sizes)
+    allowance = _NEGLIGIBLE * sum(ascending)
+    for size in ascending:
+        allowance -= size
+        if allowance < 0:
+            return size
+    return 1

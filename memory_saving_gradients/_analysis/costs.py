@@ -1,0 +1,99 @@
+"""How long an op takes and how much scratch space it needs, on its device."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import tensorflow as tf
+
+from .._tensorflow import op_types, runtime
+from .shapes import Shapes
+
+
+@dataclass(frozen=True)
+class _Balance:
+    """Only the ratios matter. The CPU's are from two cores; the GPU's from data sheets."""
+
+    flops: float
+    bytes: float
+    launch: float
+    flops_per_draw: float
+    transposing: float
+    """How many times slower bytes move out of order."""
+
+
+_CPU = _Balance(flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300, transposing=4)
+_GPU = _Balance(flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, transposing=1)
+# About the length of Eigen's polynomial for tanh or exp.
+_FLOPS_PER_TRANSCENDENTAL = 20
+
+# TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
+_UNFOLD_BYTES = 30 * 2**20
+
+
+@cache
+def device_name(device: str) -> str:
+    """A short name, such as "/gpu:0". An op without a device runs on the first GPU, if any."""
+    spec = tf.DeviceSpec.from_string(device)
+    kind = spec.device_type or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
+    task = f"/job:{spec.job}/task:{spec.task or 0}" if spec.job not in (None, "localhost") else ""
+    return f"{task}/{kind.lower()}:{spec.device_index or 0}"
+
+
+def seconds(op: tf.Operation, shapes: Shapes) -> float:
+    """Arithmetic and memory traffic, each at the device's rate."""
+    balance = _CPU if "/cpu:" in device_name(op.device) else _GPU
+    moved = sum(shapes.bytes(tensor) for tensor in (*op.inputs, *op.outputs))
+    rate = balance.bytes / (balance.transposing if op.type == "Transpose" else 1)
+    return balance.launch + moved / rate + _flops(op, shapes, balance) / balance.flops
+
+
+def scratch_bytes(op: tf.Operation, shapes: Shapes) -> int:
+    kind = op.type
+    if kind == "Einsum":
+        # It transposes its operands into a batched matrix product.
+        return sum(shapes.bytes(tensor) for tensor in op.inputs)
+    if kind not in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
+        return 0
+    if "/cpu:" not in device_name(op.device) or runtime.uses_onednn():
+        # cuDNN and oneDNN copy the operands into a layout of their own.
+        return sum(shapes.bytes(tensor) for tensor in op.inputs)
+    kernel = shapes.of(op.outputs[0] if kind in op_types.FILTER_GRADIENTS else op.inputs[1])
+    pixels = math.prod(shapes.of(op.inputs[2])[1:-1])
+    patch, filters = math.prod(kernel[:-1]), math.prod(kernel[-1:])
+    item = int(op.outputs[0].dtype.size)
+    image = (pixels * patch + pixels * filters + patch * filters) * item
+    return math.ceil(_UNFOLD_BYTES / max(image, 1)) * pixels * patch * item
+
+
+def _flops(op: tf.Operation, shapes: Shapes, balance: _Balance) -> float:
+    kind = op.type
+    made = shapes.elements(op.outputs[0]) if op.outputs else 0
+    if kind in op_types.CONVOLUTIONS:
+        kernel = shapes.of(op.inputs[1])
+        return 2 * made * math.prod(kernel[:-2] if "Depthwise" in kind else kernel[:-1])
+    if kind in op_types.INPUT_GRADIENTS | op_types.FILTER_GRADIENTS:
+        kernel = shapes.of(op.inputs[1] if kind in op_types.INPUT_GRADIENTS else op.outputs[0])
+        summed = kernel[:-2] if "Depthwise" in kind else kernel[:-1]
+        return 2 * shapes.elements(op.inputs[2]) * math.prod(summed)
+    if kind in op_types.MATMULS:
+        flipped = op.get_attr("adj_x" if kind.startswith("Batch") else "transpose_a")
+        return 2 * made * (1, 1, *shapes.of(op.inputs[0]))[-2 if flipped else -1]
+    if kind in op_types.PRODUCTS:
+        return 2 * made * _contracted(op, shapes)
+    if kind.startswith("Stateless") and kind not in op_types.LOOPS | op_types.BRANCHES:
+        return made * balance.flops_per_draw
+    if kind in op_types.FOURIER:
+        return 5 * made * math.log2((2, *shapes.of(op.outputs[0]))[-1] or 1)
+    return made * _FLOPS_PER_TRANSCENDENTAL if kind in op_types.TRANSCENDENTAL else 0
+
+
+def _contracted(op: tf.Operation, shapes: Shapes) -> int:
+    """How many terms an einsum adds up for each element of its output."""
+    operands, _, output = op.get_attr("equation").decode().partition("->")
+    sizes: dict[str, int] = {}
+    for labels, tensor in zip(operands.split(","), op.inputs, strict=False):
+        before, _, after = labels.partition("...")
+        sizes.update(zip(before, shapes.of(tensor), strict=False))
+        sizes.update(zip(reversed(after), reversed(shapes.of(tensor)), strict=False))
+    return math.prod(size for label, size in sizes.items() if label not in output)

@@ -1,0 +1,57 @@
+"""What an op does beyond computing its outputs, and whether others can wait for it."""
+
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from .._tensorflow import control_flow, graphs, op_types
+from .sessions import may_be_dead
+
+# Longer than any gradient formula's run of products. Unbounded, the search would be quadratic.
+_LONGEST_RUN = 8
+
+
+@cache
+def is_stateful(op_type: str) -> bool:
+    definition = graphs.op_definition(op_type)
+    return (
+        definition is None
+        or definition.is_stateful
+        or op_type in op_types.HIDDEN_EFFECTS
+        # Assign and its kin write to reference variables without being marked stateful.
+        or any(argument.is_ref for argument in definition.input_arg)
+    )
+
+
+def is_data(dtype: tf.DType) -> bool:
+    return dtype.base_dtype not in (tf.resource, tf.variant, tf.string)
+
+
+def is_differentiable(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def is_orderable(op: tf.Operation) -> bool:
+    """A control edge into or out of v1 control flow would kill its target, or never fire."""
+    return not (
+        op.type in op_types.V1_CONTROL_FLOW
+        or control_flow.in_v1_control_flow(op)
+        or may_be_dead(op)
+    )
+
+
+def may_be_regrouped(op: tf.Operation) -> bool:
+    """Whether Grappler may swap one of the op's inputs for a constant of a later op's.
+
+    It passes a constant up a run of like ops, one op at a time.
+    """
+    for family in (family for family in op_types.REGROUPED if op.type in family):
+        run = {op}
+        for _ in range(_LONGEST_RUN):
+            run = {
+                reader for o in run for reader in o.outputs[0].consumers() if reader.type in family
+            }
+            if any(tensor.op.type == "Const" for reader in run for tensor in reader.inputs):
+                return True
+    return False

@@ -1,0 +1,227 @@
+"""Describes a step to the planner."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from .._options import Options
+from .._planner.problem import Op, Problem, Recompute
+from .._tensorflow import op_types
+from ..policies import CheckpointPolicy
+from . import comparisons, costs, effects, recomputable
+from .buffers import Buffers, Key, key
+from .checkpoints import Selection
+from .contents import Contents, look_inside
+from .shapes import Shapes
+from .step import Step
+from .verdicts import ask_policy, conflict
+
+# Factors on an op's price. They exceed the spread of real costs, so a preference decides.
+_RELUCTANCE = {CheckpointPolicy.PREFER_SAVE: 1e3, CheckpointPolicy.PREFER_RECOMPUTE: 1e-3}
+
+TOO_SMALL = "it is below MIN_CHECKPOINT_NODE_SIZE"
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A problem, and the way back from its numbers to the graph."""
+
+    step: Step
+    shapes: Shapes
+    buffers: Buffers
+    problem: Problem
+    ops: Sequence[tf.Operation]
+    tensors: Sequence[tf.Tensor]
+    numbers: dict[Key, int]
+    devices: Sequence[str]
+    obstacles: dict[tf.Operation, str]
+    """Why each forward op that may not be recomputed may not."""
+    contents: dict[tf.Operation, Contents]
+    undroppable: dict[int, str]
+    """The tensors that a backward op must read from the forward pass, and why."""
+
+    def why_kept(self, number: int) -> str | None:
+        """Why no plan could drop this tensor of the problem, if none could."""
+        return self.obstacles.get(self.tensors[number].op) or self.undroppable.get(number)
+
+    def number(self, tensor: tf.Tensor) -> int | None:
+        """The problem's number for the tensor's buffer, if it has one."""
+        return self.numbers.get(key(self.buffers.base(tensor)))
+
+
+def extract(
+    step: Step, shapes: Shapes, selection: Selection, options: Options, least_elements: int
+) -> Extraction:
+    return _Extractor(step, shapes, selection, options, least_elements).run()
+
+
+class _Extractor:
+    def __init__(
+        self,
+        step: Step,
+        shapes: Shapes,
+        selection: Selection,
+        options: Options,
+        least_elements: int,
+    ) -> None:
+        self._step, self._shapes, self._selection, self._options = step, shapes, selection, options
+        self._least_elements = least_elements if selection.is_automatic else 0
+        self._buffers = Buffers(step, shapes)
+        real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
+        self._contents = look_inside(real, shapes.batch)
+        self._verdicts = ask_policy(
+            options.policy, [o for o in step.forward if o not in step.early]
+        )
+        self._obstacles: dict[tf.Operation, str] = {}
+        self._devices: dict[str, int] = {}
+        self._numbers: dict[Key, int] = {}
+        for (op, index), size in self._buffers.sizes.items():
+            demanded = self._verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE
+            if size >= self._buffers.threshold or demanded:
+                self._numbers[op, index] = len(self._numbers)
+
+    def run(self) -> Extraction:
+        step, described = self._step, []
+        ops: list[tf.Operation] = []
+        forward = set(step.forward)
+        # For an op outside the problem, the last op inside it that it depends on.
+        latest: dict[tf.Operation, int] = {}
+        for op in (*step.forward, *step.backward):
+            # A v1 loop's back edge comes from an op later in the order, and is left out.
+            inputs = self._numbered([tensor for tensor in op.inputs if tensor.op in latest])
+            outputs = self._numbered(op.outputs)
+            before = [
+                parent for parent in op.control_inputs if not effects.may_be_regrouped(parent)
+            ]
+            before += [tensor.op for tensor in op.inputs]
+            follows = max((latest.get(parent, -1) for parent in before), default=-1)
+            # A forward Shape runs as soon as its input exists, and holds nothing.
+            unseen = self._buffers.is_view(op) or (op.type in op_types.SHAPES and op in forward)
+            if unseen or not (inputs or outputs):
+                latest[op] = follows
+                continue
+            latest[op] = len(ops)
+            ops.append(op)
+            described.append(self._describe(op, inputs, outputs, follows, op in forward))
+
+        problem = Problem(
+            tuple(described),
+            sum(op in forward for op in ops),
+            tuple(self._buffers.sizes[buffer] for buffer in self._numbers),
+            self._pinned().union(undroppable := self._undroppable()),
+            frozenset(self._numbered([*step.losses, *step.results])),
+            self._overhead(ops, forward),
+        )
+        tensors = [op.outputs[index] for op, index in self._numbers]
+        return Extraction(
+            step,
+            self._shapes,
+            self._buffers,
+            problem,
+            ops,
+            tensors,
+            self._numbers,
+            list(self._devices),
+            self._obstacles,
+            self._contents,
+            undroppable,
+        )
+
+    def _numbered(self, tensors: Sequence[tf.Tensor]) -> tuple[int, ...]:
+        buffers = (key(self._buffers.base(tensor)) for tensor in tensors)
+        return tuple(dict.fromkeys(self._numbers[b] for b in buffers if b in self._numbers))
+
+    def _device(self, op: tf.Operation) -> int:
+        return self._devices.setdefault(costs.device_name(op.device), len(self._devices))
+
+    def _describe(
+        self,
+        op: tf.Operation,
+        inputs: tuple[int, ...],
+        outputs: tuple[int, ...],
+        follows: int,
+        is_forward: bool,
+    ) -> Op:
+        verdict = self._verdicts.get(op)
+        return Op(
+            inputs,
+            outputs,
+            cost=costs.seconds(op, self._shapes),
+            recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
+            reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
+            scratch=costs.scratch_bytes(op, self._shapes),
+            device=self._device(op),
+            in_place=op.type in op_types.IN_PLACE,
+            early=op in self._step.early,
+            follows=follows,
+            is_regrouped=not is_forward and effects.may_be_regrouped(op),
+            orderable=effects.is_orderable(op),
+        )
+
+    def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:
+        inside = self._contents.get(op, Contents()).op_types | {op.type}
+        real = self._step.shadows.stand_ins.get(op, op)
+        reason = recomputable.plan_obstacle(real, inside, op in self._step.early)
+        if self._selection.strategy == "speed" and inside & op_types.PRODUCTS:
+            reason = reason or 'checkpoints="speed" keeps matrix products and convolutions'
+        if verdict is CheckpointPolicy.MUST_RECOMPUTE and self._options.policy:
+            if reason:
+                raise conflict(self._options.policy, op, reason)
+            return Recompute.MUST
+        if self._policy_saves(verdict):
+            reason = reason or "the policy saves it"
+        if all(self._shapes.elements(tensor) < self._least_elements for tensor in op.outputs):
+            reason = reason or TOO_SMALL
+        if reason:
+            self._obstacles[op] = reason
+        return Recompute.NEVER if reason else Recompute.MAY
+
+    def _policy_saves(self, verdict: CheckpointPolicy | None) -> bool:
+        preferred = verdict is CheckpointPolicy.PREFER_SAVE and self._options.budget is None
+        return preferred or verdict is CheckpointPolicy.MUST_SAVE
+
+    def _pinned(self) -> frozenset[int]:
+        kept = [(tensor, f"{tensor.name!r} is a checkpoint") for tensor in self._selection.tensors]
+        kept += [
+            (op.outputs[0], f"it must save {op.name!r}, a view of the same tensor")
+            for op, verdict in self._verdicts.items()
+            if self._buffers.is_view(op) and self._policy_saves(verdict)
+        ]
+        for tensor, reason in kept:
+            op = self._buffers.base(tensor).op
+            if self._verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE and self._options.policy:
+                raise conflict(self._options.policy, op, reason)
+        return frozenset(self._numbered([tensor for tensor, _ in kept]))
+
+    def _undroppable(self) -> dict[int, str]:
+        tied = comparisons.tied(self._step.backward)
+        return {
+            number: recomputable.TIE if op in tied else recomputable.CONTROL_FLOW
+            for op in self._step.backward
+            if op in tied or not effects.is_orderable(op)
+            for number in self._numbered(op.inputs)
+        }
+
+    def _overhead(self, ops: list[tf.Operation], forward: set[tf.Operation]) -> tuple[int, ...]:
+        """The small tensors that outlive the forward pass, snapshots, and what loops hide."""
+        buffers = self._buffers
+        lasting = [t for op in self._step.backward for t in op.inputs if t.op in forward]
+        sizes = {
+            buffer: buffers.sizes.get(buffer, 0)
+            for buffer in (key(buffers.base(t)) for t in (*lasting, *self._step.results))
+            if buffer not in self._numbers
+        }
+        for op in ops:
+            if op in forward and op not in self._obstacles:
+                mutable = [buffers.base(t) for t in op.inputs if buffers.is_mutable(t)]
+                sizes |= {key(tensor): self._shapes.bytes(tensor) for tensor in mutable}
+        total = Counter[int]()
+        for (op, _), size in sizes.items():
+            if size:
+                total[self._device(op)] += size
+        for op, inside in self._contents.items():
+            total[self._device(op)] += inside.hidden_bytes
+        self._devices = self._devices or {costs.device_name(""): 0}
+        return tuple(total[device] for device in self._devices.values())

@@ -1,0 +1,119 @@
+"""The one place that says what may be recomputed: for plans, for regions and for loops."""
+
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from .._tensorflow import graphs, op_types
+from ..policies import CheckpointPolicy
+from . import comparisons, effects
+
+STATEFUL = "it is stateful"
+CONTROL_FLOW = "it is in v1 control flow, or read there"
+HANDLES = "it handles lists, resources or strings"
+CHOICE = "it makes a discrete choice, which a copy could make otherwise"
+TIE = "it compares tensors that may tie, which their copies might not"
+
+SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+# The bodies of loops and conditionals are regions of their own.
+_NOT_IN_REGIONS = op_types.SOURCES | op_types.LOOPS | op_types.BRANCHES
+
+
+def obstacle(op: tf.Operation) -> str | None:
+    """Why `op` cannot be recomputed, if it cannot."""
+    if not effects.is_stateful(op.type) and not effects.is_orderable(op):
+        return CONTROL_FLOW
+    if comparisons.may_tie(op):
+        return TIE
+    return kind_obstacle(op.type, [t.dtype for t in op.inputs], [t.dtype for t in op.outputs])
+
+
+def kind_obstacle(
+    op_type: str, inputs: Sequence[tf.DType], outputs: Sequence[tf.DType]
+) -> str | None:
+    """The reasons that need no graph, and so hold for an eager op too."""
+    if effects.is_stateful(op_type):
+        return STATEFUL
+    if not all(map(effects.is_data, (*inputs, *outputs))):
+        return HANDLES
+    return CHOICE if comparisons.is_choice(op_type, inputs, outputs) else None
+
+
+def plan_obstacle(op: tf.Operation, inside: frozenset[str], is_early: bool) -> str | None:
+    """The same for the planner, which copies a call whole, with the op types `inside` it."""
+    if inside & op_types.HIDDEN_EFFECTS:
+        return STATEFUL
+    reason = obstacle(op)
+    # A gradient formula's own choice, such as softmax's pivot, suits any copy that it reads.
+    return None if reason == CHOICE and is_early else reason
+
+
+def is_recorded_in_loops(op: tf.Operation) -> bool:
+    """Whether a loop keeps the op's results from every iteration, for its replay to read.
+
+    A replay makes both sides of a comparison anew, so only effects and indices need that.
+    """
+    reason = obstacle(op)
+    is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
+    return reason == STATEFUL or (reason == CHOICE and is_stackable and op.type != "Where")
+
+
+def region_may_drop(op: tf.Operation) -> bool:
+    return (
+        op.type not in _NOT_IN_REGIONS
+        and not obstacle(op)
+        and not any(map(_reads_reference, op.inputs))
+    )
+
+
+def region_drops(
+    ops: Sequence[tf.Operation], verdicts: Mapping[tf.Operation, CheckpointPolicy]
+) -> frozenset[tf.Operation]:
+    """All that a region may drop and that is worth it."""
+    fixed = shape_arithmetic(ops)
+    # A dropout mask is smaller than the stateful draw that it would be recomputed from.
+    noise: set[tf.Operation] = set()
+    for op in ops:
+        varying = [tensor for tensor in op.inputs if tensor.op not in fixed]
+        is_draw = effects.is_stateful(op.type) and not any(
+            effects.is_differentiable(t) or t.dtype == tf.resource for t in varying
+        )
+        if is_draw or (varying and noise.issuperset(tensor.op for tensor in varying)):
+            noise.add(op)
+    saved = {op for op in ops if verdicts.get(op) in SAVED}
+    for op in reversed(ops):
+        if op.type in op_types.VIEWS and op in saved and op.inputs[0].op not in verdicts:
+            saved.add(op.inputs[0].op)
+    return frozenset(
+        op
+        for op in ops
+        if op not in fixed
+        and op not in saved
+        and (op not in noise or verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE)
+        and region_may_drop(op)
+    )
+
+
+def _reads_reference(tensor: tf.Tensor) -> bool:
+    """Whether it shares memory with a reference variable, which an update may overwrite."""
+    while tensor.op.type in op_types.VIEWS:
+        tensor = tensor.op.inputs[0]
+    return graphs.is_reference(tensor.dtype)
+
+
+def shape_arithmetic(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The constants and shapes among `ops`, and the short lists of integers computed from them."""
+    fixed: set[tf.Operation] = set()
+    for op in ops:
+        if (
+            op.type in op_types.SHAPES
+            or op.type == "Const"
+            or (
+                not effects.is_stateful(op.type)
+                and op.inputs
+                and all(tensor.op in fixed for tensor in op.inputs)
+                and all(t.dtype.is_integer and t.shape.rank in (0, 1) for t in op.outputs)
+            )
+        ):
+            fixed.add(op)
+    return fixed

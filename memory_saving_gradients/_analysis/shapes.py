@@ -1,0 +1,176 @@
+"""A full shape for every tensor, from hints or assumptions where the graph leaves sizes open."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .._tensorflow import graphs, op_types
+from . import contents, effects
+from .step import Step
+
+Shape = tuple[int, ...]
+
+# Keras's default batch, and a common sequence length.
+_ASSUMED_BATCH = 32
+_ASSUMED_LENGTH = 128
+# Activations of this size dwarf any scratch space, as they do in a step that does not fit.
+_AMPLE_BYTES = 2**30
+_NOT_REPLAYED = contents.OPAQUE | op_types.V1_CONTROL_FLOW
+
+
+def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[str, Shape]:
+    """The hinted shapes, by tensor name."""
+    resolved = {}
+    for key, shape in hints:
+        tensor = key.deref() if hasattr(key, "deref") else key
+        if isinstance(key, str):
+            try:
+                tensor = graph.get_tensor_by_name(key if ":" in key else f"{key}:0")
+            except (KeyError, ValueError):
+                tensor = None
+        if not tf.is_symbolic_tensor(tensor) or tensor.graph is not graph:
+            inputs = [op.name for op in graph.get_operations() if op.type == "Placeholder"]
+            raise ValueError(
+                f"shape_hints names {key!r}, which is not a tensor of the graph being "
+                f"differentiated. Its first inputs are {inputs[:5]}."
+            )
+        if not tensor.shape.is_compatible_with(shape):
+            raise ValueError(
+                f"shape_hints gives {tensor.name!r} the shape {shape}, but it has the shape "
+                f"{tensor.shape}. Fill in only the unknown sizes."
+            )
+        resolved[tensor.name] = shape
+    return resolved
+
+
+def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
+    """With `may_grow`, an unknown batch is taken to be large enough that activations dominate.
+
+    That is why the user is here, and at a small batch the planner could find nothing to save.
+    """
+    ops = [*step.forward, *step.backward]
+    shapes = Shapes(ops, hints, _ASSUMED_BATCH)
+    if not may_grow or hints or not shapes.assumed:
+        return shapes
+    tensors = [t for op in step.forward for t in op.outputs]
+    growing = sum(shapes.bytes(t) for t in tensors if not t.shape.is_fully_defined())
+    weights = sum(shapes.bytes(t) for t in tensors if t.op.type in op_types.SOURCES)
+    doublings = math.log2(max(_AMPLE_BYTES, 64 * weights) / max(growing, 1))
+    batch = _ASSUMED_BATCH << min(max(int(doublings), 0), 8)
+    return shapes if batch == _ASSUMED_BATCH else Shapes(ops, hints, batch)
+
+
+class Shapes:
+    """Replays the ops with open shapes in a scratch graph, where TensorFlow infers the rest."""
+
+    def __init__(self, ops: Sequence[tf.Operation], hints: dict[str, Shape], batch: int) -> None:
+        """`ops` come after their inputs. `batch` is assumed for an open first axis."""
+        self._batch = batch
+        self.assumed: dict[str, Shape] = {}
+        """The sizes that the graph does not fix and that the others follow from."""
+        self._hints = hints
+        self._shapes: dict[tf.Operation, list[Shape]] = {}
+        self._scratch = tf.Graph()
+        self._twins: dict[tf.Operation, Sequence[tf.Tensor]] = {}
+        static = {op: [tensor.shape for tensor in op.outputs] for op in ops}
+        is_open = any(
+            not shape.is_fully_defined() and effects.is_data(tensor.dtype)
+            for op, shapes in static.items()
+            for tensor, shape in zip(op.outputs, shapes, strict=True)
+        )
+        with self._scratch.as_default():
+            for op, shapes in static.items():
+                known = all(shape.is_fully_defined() for shape in shapes)
+                if is_open and not (known and not _may_hold_sizes(op, shapes)):
+                    self._infer(op)
+                else:
+                    self._shapes[op] = [
+                        tuple(s.as_list()) if s.is_fully_defined() else () for s in shapes
+                    ]
+
+    @property
+    def batch(self) -> int:
+        return next((shape[0] for shape in self.assumed.values() if shape), self._batch)
+
+    def of(self, tensor: tf.Tensor) -> Shape:
+        # A v1 loop's back edge is read before it is seen.
+        shapes = self._shapes.get(tensor.op)
+        return shapes[tensor.value_index] if shapes else ()
+
+    def elements(self, tensor: tf.Tensor) -> int:
+        return math.prod(self.of(tensor))
+
+    def bytes(self, tensor: tf.Tensor) -> int:
+        width = int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
+        return self.elements(tensor) * width
+
+    def _infer(self, op: tf.Operation) -> None:
+        twins = self._replay(op) or [None] * len(op.outputs)
+        shapes, outputs = [], []
+        for tensor, twin in zip(op.outputs, twins, strict=True):
+            shape = self._complete(tensor, tensor.shape if twin is None else twin.shape)
+            if twin is None or twin.shape != shape:
+                twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
+            shapes.append(shape or ())
+            outputs.append(twin)
+        self._shapes[op], self._twins[op] = shapes, outputs
+
+    def _complete(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
+        """The tensor's full shape: hinted, inferred, or else guessed. A handle may have none."""
+        op, hint = tensor.op, self._hints.get(tensor.name)
+        if hint is None and partial.is_fully_defined():
+            return tuple(partial.as_list())
+        if not effects.is_data(tensor.dtype):
+            return hint
+        shape = self._guess(op, partial) if hint is None else hint
+        # Data enters a step through placeholders, iterators, queues and optionals, which
+        # tf.distribute unpacks in a cond.
+        is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
+        if is_entry or hint is not None or (op.type in op_types.BRANCHES and not self.assumed):
+            self.assumed[tensor.name] = shape
+        return shape
+
+    def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
+        if op.type in _NOT_REPLAYED or not all(effects.is_data(t.dtype) for t in op.inputs):
+            return None
+        try:
+            inputs = [self._twin(tensor) for tensor in op.inputs]
+            attributes = graphs.attributes_of(op, self._scratch)
+            twin = graphs.create_op(self._scratch, op.type, inputs, op.outputs, attributes, "twin")
+            return list(twin.outputs)
+        except (ValueError, TypeError, tf.errors.OpError):
+            # An assumed size does not suit this op. Its own static shape is the best there is.
+            return None
+
+    def _twin(self, tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.op not in self._twins:
+            self._twins[tensor.op] = [
+                tf.compat.v1.placeholder(output.dtype.base_dtype, self.of(output))
+                for output in tensor.op.outputs
+            ]
+        return self._twins[tensor.op][tensor.value_index]
+
+    def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
+        """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]
+        inputs.sort(key=math.prod, reverse=True)
+        for shape in inputs:
+            if partial.is_compatible_with(shape):
+                return shape
+        if partial.rank is None:
+            return (self._batch, _ASSUMED_LENGTH) if op.type == "Placeholder" else ()
+        like = next((s for s in [*inputs, *self.assumed.values()] if s), (self._batch,))
+        return tuple(
+            size if size is not None else like[axis] if axis < len(like) else _ASSUMED_LENGTH
+            for axis, size in enumerate(partial.as_list())
+        )
+
+
+def _may_hold_sizes(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> bool:
+    """Whether inference may need the op's values, and not only its shapes."""
+    return op.type != "ReadVariableOp" and any(
+        shape.num_elements() <= 16 and (tensor.dtype.is_integer or shape.rank == 0)
+        for tensor, shape in zip(op.outputs, shapes, strict=True)
+    )

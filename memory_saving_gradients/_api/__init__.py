@@ -1,0 +1,1 @@
+"""One file for each public way in, and the hooks that they need."""

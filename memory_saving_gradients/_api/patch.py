@@ -1,0 +1,51 @@
+"""The global switch."""
+
+import contextlib
+
+from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_options
+from .._tensorflow import autograph
+from ..policies import Policy
+from . import switch
+
+# A patch stays on until it is undone, even if the user lets go of its handle.
+_live: set["Patch"] = set()
+
+
+class Patch:
+    """The handle that `patch` returns. Leaving it as a context manager undoes the patch."""
+
+    def __init__(self, source: switch.Source) -> None:
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(switch.everywhere(source))
+        _live.add(self)
+
+    def undo(self) -> None:
+        """Ends this patch. Functions that were traced under it stay rewritten."""
+        self._stack.close()
+        _live.discard(self)
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+@autograph.unconverted
+def patch(
+    checkpoints: Checkpoints = "auto",
+    *,
+    memory_budget: MemoryBudget = None,
+    policy: Policy | None = None,
+    shape_hints: ShapeHints = None,
+) -> Patch:
+    """Makes `tf.gradients`, the v1 optimizers, `tf.GradientTape` and Keras's `fit` save memory.
+
+    It applies to all that is traced from now on, in every thread. The options are those of
+    `gradients`.
+
+    >>> with msg.patch(memory_budget="50%"):
+    ...     history = model.fit(x, x, batch_size=4096, verbose=0)
+    """
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints)
+    return Patch(lambda: options)

@@ -1,1 +1,0 @@
-"""The ways in. They share one planner and one rewriter, through `core`."""

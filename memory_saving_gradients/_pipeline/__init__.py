@@ -1,0 +1,1 @@
+"""The stages that a gradient call goes through: read, transform, plan, rewrite, describe."""

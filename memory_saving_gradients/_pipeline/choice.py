@@ -1,0 +1,136 @@
+"""Picks the schedule that the options ask for, or says why the graph is best left alone."""
+
+import logging
+import warnings
+from collections import Counter, defaultdict
+
+from .._analysis import recomputable
+from .._analysis.checkpoints import Selection
+from .._analysis.extract import Extraction
+from .._options import Budget, Options
+from .._planner import ordering, search
+from .._planner.ordering import Schedule
+from .._report.units import format_bytes
+from ..policies import _label
+
+logger = logging.getLogger("memory_saving_gradients")
+
+# Plans aim this far under a budget. On the benchmark models on a CPU, the allocator rounds kept
+# tensors up by a few percent, and the plain peak that a share is taken of is as much too high.
+_SAFETY = 0.93
+# A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
+_DISAPPOINTING = 0.9
+# A reason to keep tensors is named as the cause if they make up this share of the peak.
+_MAIN_CAUSE = 1 / 3
+# Marks placed evenly by hand come within 1.2x of the planner on the benchmark models.
+_POOR_MARKS = 1.5
+
+_V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
+
+BELOW_FLOOR = "is below this step's floor"
+
+
+class BelowFloorError(ValueError):
+    pass
+
+
+def choose(
+    extraction: Extraction, selection: Selection, options: Options, plain: Schedule
+) -> tuple[Schedule, list[str]]:
+    """The schedule to run, which is `plain` itself if the graph is best left alone, and why."""
+    problem, budget = extraction.problem, options.budget
+    forced = problem.least.any()
+    if budget is not None:
+        limit = budget.in_bytes(plain.peak)
+        if plain.peak <= limit and not forced:
+            return plain, ["Nothing is recomputed: the plain step fits the budget."]
+        trace = search.within_budget(problem, limit * _SAFETY - problem.slack)
+        chosen = ordering.schedule(trace, limit * _SAFETY)
+        if chosen.peak > limit and budget.amount:
+            floor = chosen.peak if forced else min(chosen.peak, plain.peak)
+            _report_floor(budget, floor, plain.peak, selection, options)
+    elif selection.is_automatic:
+        chosen = ordering.schedule(search.lowest_peak(problem), 0)
+    elif selection.tensors:
+        chosen = ordering.schedule(search.between_checkpoints(problem), 0)
+    else:
+        chosen = plain
+    if forced or (budget and chosen.peak < plain.peak):
+        return chosen, []
+    if chosen.peak >= plain.peak or not len(chosen.trace.copied):
+        chosen, outcome = plain, "Nothing is recomputed"
+    elif chosen.peak > _DISAPPOINTING * plain.peak:
+        outcome = "Little is saved"
+    else:
+        return chosen, []
+    reason = f"{outcome}: {_why_not(extraction, selection, chosen)}."
+    logger.warning("%s See print(memory_saving_gradients.last_plan()).", reason)
+    return chosen, [reason]
+
+
+def warn_of_poor_marks(chosen: Schedule, unmarked: Extraction, selection: Selection) -> list[str]:
+    """Any mark in the model, even a library's stray one, turns the default's own choice off."""
+    lowest = ordering.schedule(search.lowest_peak(unmarked.problem), 0).peak
+    if chosen.peak <= _POOR_MARKS * lowest:
+        return []
+    note = (
+        f"The default follows the marks, such as {selection.tensors[0].name!r}, which leave a peak "
+        f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs '
+        f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
+    )
+    logger.warning("%s", note)
+    return [note]
+
+
+def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> str:
+    problem, trace = extraction.problem, chosen.trace
+    if not selection.is_automatic and not selection.tensors:
+        return "the loss depends on none of the checkpoints"
+    hidden = Counter({op: inside.hidden_bytes for op, inside in extraction.contents.items()})
+    if 2 * hidden.total() > chosen.peak:
+        ((op, _),) = hidden.most_common(1)
+        return f"loops or conds hold most of the peak, {op.name!r} for one, and they are opaque"
+    step = extraction.step
+    captured = (op.outputs[0] for op in step.early if op.type == "Placeholder")
+    if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak:
+        return (
+            "the forward pass is in another function, branch or loop than its gradient, as under "
+            "jacobian. Take the gradient beside it if you can"
+        )
+    if loop := step.v1_loop:
+        return f"a v1 while_loop keeps what all its steps need, for {loop.name!r} for one. {_V1}"
+    if not problem.saved:
+        return "the backward pass reads no activations"
+
+    held: dict[str | None, list[int]] = defaultdict(list)
+    for tensor in trace.kept.tolist():
+        held[extraction.why_kept(tensor)].append(tensor)
+    sizes = {why: sum(problem.sizes[t] for t in tensors) for why, tensors in held.items() if why}
+    if sizes and (None not in held or _MAIN_CAUSE * chosen.peak < max(sizes.values())):
+        why = max(sizes, key=sizes.__getitem__)
+        op = extraction.tensors[held[why][len(held[why]) // 2]].op
+        way_out = f". {_V1}" if why == recomputable.CONTROL_FLOW else ""
+        return f"activations are kept, {op.name!r} for one, as {why}{way_out}"
+    if not selection.is_automatic:
+        return 'these checkpoints leave the peak high, though checkpoints="memory" may lower it'
+    return "the peak is held by gradients, scratch space or tensors that are needed together"
+
+
+def _report_floor(
+    budget: Budget, floor: int, plain: int, selection: Selection, options: Options
+) -> None:
+    binding = [f"the policy {_label(options.policy)}"] if options.policy else []
+    if selection.strategy == "speed":
+        binding.append('checkpoints="speed"')
+    if selection.tensors:
+        binding.append("the given checkpoints")
+    asked = f"{budget.amount:g}" if budget.is_share else format_bytes(budget.amount)
+    message = (
+        f"memory_budget={asked} {BELOW_FLOOR}"
+        f"{' under ' + ' and '.join(binding) if binding else ''}: {format_bytes(floor)} "
+        f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
+    )
+    ways = f"Raise the budget{', keep less' if binding else ''} or use a smaller batch."
+    if not budget.is_share:
+        raise BelowFloorError(f"{message} {ways}")
+    warnings.warn(f"{message} The floor's plan is used. {ways}", stacklevel=2)

@@ -1,0 +1,165 @@
+"""Puts a schedule into names and numbers, for the report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from .._analysis import contents, costs
+from .._analysis.checkpoints import Selection
+from .._analysis.extract import TOO_SMALL, Extraction
+from .._planner.ordering import Schedule
+from .._planner.simulator import Trace
+from .._report.plan import Details, DevicePeaks, Plan
+from .._report.tensors import TensorInfo, Timeline
+from .._report.units import format_bytes
+from .._tensorflow import graphs, op_types
+from .._transforms.gates import needs_data_gates
+
+
+def describe(
+    extraction: Extraction,
+    selection: Selection,
+    plain: Schedule,
+    chosen: Schedule,
+    notes: Sequence[str],
+) -> Plan:
+    problem, trace = extraction.problem, chosen.trace
+    copied = [op for op in trace.copied.tolist() if not problem.ops[op].early]
+    starts = _starting_points(extraction, trace) if copied else []
+    checkpoints = {tensor.name: tensor for tensor in (*selection.tensors, *starts)}
+    numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
+    fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
+    total = sum(op.cost for op in problem.ops)
+    details = Details(
+        strategy=selection.strategy,
+        extra_compute=sum(problem.ops[op].cost for op in copied) / total if total else 0.0,
+        variable_bytes=_variable_bytes(extraction),
+        checkpoints=tuple(_info(extraction, t, "checkpoint") for t in checkpoints.values()),
+        checkpoint_ops=_allocators(extraction, trace, numbers),
+        assumed=tuple(extraction.shapes.assumed.items()),
+        stuck=_stuck(extraction, trace),
+        at_peak=_at_peak(extraction, chosen, fullest, numbers) if problem.ops else (),
+        timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
+        notes=(*notes, *selection.notes, *_caveats(extraction, trace)),
+    )
+    devices = {
+        name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)))
+        for name, ours, theirs in zip(extraction.devices, chosen.memory, plain.memory, strict=True)
+    }
+    recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
+    return Plan(chosen.peak, plain.peak, devices, tuple(checkpoints), recomputed, details)
+
+
+def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:
+    """The kept tensors that copies read."""
+    read = {buffer for replay in trace.replays for tick in replay for buffer in trace.reads[tick]}
+    tensors = (extraction.tensors[t] for t in trace.kept.tolist() if t in read)
+    return [tensor for tensor in tensors if extraction.obstacles.get(tensor.op) != TOO_SMALL]
+
+
+def _allocators(extraction: Extraction, trace: Trace, checkpoints: set[int]) -> frozenset[str]:
+    problem, names = extraction.problem, set()
+    pending = list(checkpoints)
+    while pending:
+        tensor = pending.pop()
+        op = problem.producer[tensor]
+        names.add(extraction.ops[op].name)
+        if problem.ops[op].in_place:
+            pending += [t for t in problem.ops[op].inputs if trace.death[t] == op]
+    return frozenset(names)
+
+
+def _stuck(extraction: Extraction, trace: Trace) -> tuple[tuple[str, int], ...]:
+    stuck = Counter[str]()
+    for tensor in trace.kept.tolist():
+        op = extraction.tensors[tensor].op
+        if why := extraction.why_kept(tensor):
+            kind = extraction.step.shadows.stand_ins.get(op, op).type
+            stuck[f"{kind}, as {why}"] += extraction.problem.sizes[tensor]
+    return tuple(stuck.most_common())
+
+
+def _at_peak(
+    extraction: Extraction, schedule: Schedule, device: int, checkpoints: set[int]
+) -> tuple[TensorInfo, ...]:
+    problem, trace = extraction.problem, schedule.trace
+    tick = int(trace.memory[device].argmax())
+    alive = []
+    for buffer in trace.alive(device, tick).tolist():
+        tensor = int(trace.tensor[buffer])
+        if problem.producer[tensor] >= problem.forward:
+            role = "gradient"
+        elif buffer != tensor:
+            role = "copy"
+        else:
+            role = "checkpoint" if tensor in checkpoints else "activation"
+        alive.append(_info(extraction, extraction.tensors[tensor], role))
+    alive += [
+        TensorInfo(op.name, (size,), "uint8", size, "activation")
+        for op, contents in extraction.contents.items()
+        if (size := contents.hidden_bytes)
+        and costs.device_name(op.device) == extraction.devices[device]
+    ]
+    op = trace.ticks[tick]
+    if scratch := problem.ops[op].scratch:
+        alive.append(TensorInfo(extraction.ops[op].name, (scratch,), "uint8", scratch, "scratch"))
+    return tuple(sorted(alive, key=lambda info: -info.bytes))
+
+
+def _info(extraction: Extraction, tensor: tf.Tensor, role: str) -> TensorInfo:
+    shapes = extraction.shapes
+    return TensorInfo(
+        tensor.op.name, shapes.of(tensor), tensor.dtype.name, shapes.bytes(tensor), role
+    )
+
+
+def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
+    seconds = np.cumsum([schedule.trace.problem.ops[op].cost for op in schedule.trace.ticks])
+    return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
+
+
+def _variable_bytes(extraction: Extraction) -> int:
+    """Counts handles and not reads, which a lookup lacks and a loop hides."""
+    step = extraction.step
+    passed = (tensor.op for call in set(step.shadows.calls.values()) for tensor in call.inputs)
+    sources = {op for op in (*step.forward, *passed) if op.type in op_types.SOURCES}
+    return sum(
+        graphs.bytes_behind(tensor)
+        if tensor.dtype == tf.resource
+        else extraction.shapes.bytes(tensor)
+        for tensor in (op.outputs[0] for op in sources)
+        if tensor.dtype == tf.resource or graphs.is_reference(tensor.dtype)
+    )
+
+
+def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
+    shadows, notes = extraction.step.shadows, []
+    held = Counter({op: contents.hidden_bytes for op, contents in extraction.contents.items()})
+    for tensor in trace.kept.tolist():
+        op = extraction.tensors[tensor].op
+        if (op := shadows.stand_ins.get(op, op)) in held:
+            held[op] += extraction.problem.sizes[tensor]
+    if opaque := (+held).most_common():
+        named = ", ".join(f"{op.name} ({format_bytes(size)})" for op, size in opaque[:3])
+        more = f" and {len(opaque) - 3} more" if opaque[3:] else ""
+        notes.append(
+            "Write loops with scan, and put checkpoint inside calls and conds. These are opaque, "
+            f"and keep all that they need: {named}{more}."
+        )
+    # An opened call's count covers the loops inside it, whose shadows are among the contents too.
+    nested = contents.look_inside(dict.fromkeys(shadows.calls.values()), 1)
+    graph = extraction.step.graph
+    nested |= {
+        op: contents
+        for op, contents in extraction.contents.items()
+        if op.graph is graph and op not in shadows.calls
+    }
+    if marks := sum(contents.marks for contents in nested.values()):
+        notes.append(f"Marks inside a nested function, cond or loop were not used: {marks}.")
+    if extraction.step.v1_loop:
+        notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
+    if needs_data_gates(graph):
+        notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
+    return notes

@@ -1,0 +1,64 @@
+"""The contexts of v1 control flow and of XLA, and the graphs inside conditionals and loops."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_util,
+    while_v2,
+)
+
+from . import op_types
+
+
+def in_v1_control_flow(op: tf.Operation) -> bool:
+    """Whether `op` is in a v1 `cond` or `while_loop` other than the one being built."""
+    owner = op._control_flow_context
+    return (
+        owner is not None
+        and owner is not op.graph._get_control_flow_context()
+        and (owner.IsCondContext() or owner.IsWhileContext())
+    )
+
+
+def has_v1_control_flow(graph: tf.Graph) -> bool:
+    keys = tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT
+    return graph._get_control_flow_context() is not None or any(map(graph._collections.get, keys))
+
+
+def current_pivot(graph: tf.Graph) -> tf.Operation | None:
+    """The op that all of the v1 branch being built waits for."""
+    owner = graph._get_control_flow_context()
+    while owner is not None and not owner.IsCondContext():
+        owner = owner.outer_context
+    return None if owner is None else owner.pivot.op
+
+
+def compiled_by_xla(graph: tf.Graph) -> bool:
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def enclosing_function(graph: tf.Graph) -> tf.Graph:
+    """The graph that holds this branch or loop body, however deeply. Any other graph is its own."""
+    while graph.building_function and graph.is_control_flow_graph:
+        graph = graph.outer_graph
+    return graph
+
+
+def differentiated_bodies(op: tf.Operation) -> Sequence[tf.Graph]:
+    """The graphs that TensorFlow will differentiate for a conditional or a loop.
+
+    It builds them afresh for an op that was copied or loaded, unless they are cached on the op.
+    """
+    if op.type in op_types.LOOPS:
+        names, bodies = ["_body_graph"], [while_v2._get_graph(op, "body", "_body_graph")]
+    elif op.type in op_types.BRANCHES:
+        bodies = list(cond_v2.get_func_graphs(op))
+        cases = [f"_branch_graph_{index}" for index in range(len(bodies))]
+        names = cases if op.type.endswith("Case") else ["_true_graph", "_false_graph"]
+    else:
+        return []
+    for name, body in zip(names, bodies, strict=True):
+        setattr(op, name, body)
+    return bodies

@@ -1,0 +1,93 @@
+"""A graph's library of functions, and the ops that call them."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import ops
+
+from .graphs import copy_handle_data
+
+
+def _function(graph: tf.Graph, name: str) -> Any:
+    """Under a persistent tape, a branch is defined further out than the op that runs it."""
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
+    return _function(graph, name).graph
+
+
+def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
+    graph._add_function_recursive(_function(source, name))
+
+
+def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Makes a call return more tensors of its function, as TensorFlow does to differentiate it."""
+    body = called_function(call).graph
+    positions = {id(tensor): index for index, tensor in reversed(list(enumerate(body.outputs)))}
+    for tensor in tensors:
+        if id(tensor) not in positions:
+            positions[id(tensor)] = len(body.outputs)
+            body.outputs.append(tensor)
+    # Made anew even with no new outputs, since a call inside it may have changed.
+    function = define_function(body)
+    call_function(call, function)
+    call._set_type_list_attr("Tout", [tensor.dtype.as_datatype_enum for tensor in body.outputs])
+    added = body.outputs[len(call.outputs) :]
+    call._add_outputs([t.dtype.as_datatype_enum for t in added], [t.shape for t in added])
+    for inner, outer in zip(body.outputs, call.outputs, strict=True):
+        copy_handle_data(inner, outer)
+    # A persistent tape puts a cached function back on the call each time it differentiates.
+    if owner := _traced_function(call):
+        for count, (_, backward) in list(owner._cached_function_pairs.items()):
+            owner._cached_function_pairs[count] = function, backward
+    return [call.outputs[positions[id(tensor)]] for tensor in tensors]
+
+
+def define_function(body: tf.Graph) -> Any:
+    """A function of the graph as it is now."""
+    return atomic_function.from_func_graph(f"{body.name}_kept_{ops.uid()}", body, {})
+
+
+def call_function(call: tf.Operation, atomic: Any) -> None:
+    call.graph._add_function_recursive(atomic)
+    call._set_func_attr("f", atomic.name)
+
+
+def called_function(call: tf.Operation) -> Any:
+    return _function(call.graph, call.get_attr("f").name)
+
+
+def visible_outputs(call: tf.Operation) -> int:
+    """How many of a call's outputs the user holds. The rest are there for its gradient."""
+    owner = _traced_function(call)
+    return int(owner._num_inference_outputs) if owner else len(call.outputs)
+
+
+def _traced_function(call: tf.Operation) -> Any:
+    """What builds the call's gradient. A call that was made as a raw op has none."""
+    gradient = call._gradient_function
+    return gradient.__self__ if inspect.ismethod(gradient) else None
+
+
+def is_compiled(attributes: Any) -> bool:
+    return _has_flag(attributes, "_XlaMustCompile")
+
+
+def may_be_flattened(attributes: Any) -> bool:
+    """Compiled functions, and those that Grappler may swap for another, stay whole."""
+    whole = "_XlaMustCompile", "_noinline", "api_implements", "_implements"
+    return not any(_has_flag(attributes, name) for name in whole)
+
+
+def _has_flag(attributes: Any, name: str) -> bool:
+    return name in attributes and bool(attributes[name].b or not attributes[name].HasField("b"))
+
+
+def is_jit_compiled(function: Any) -> bool | None:
+    return function._jit_compile

@@ -1,0 +1,103 @@
+"""Gates: what keeps a copy from running at once, or from being merged with its original."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from .._analysis import effects
+from .._tensorflow import control_flow, op_types
+from .copies import copy_op
+from .edits import Edits
+
+SCOPE = "recompute"
+
+
+def needs_data_gates(graph: tf.Graph) -> bool:
+    """Whether XLA may compile the graph, whole or in clusters that TensorFlow picks."""
+    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("TF_XLA_FLAGS", "")))
+    level = flags.get("tf_xla_auto_jit", "0")
+    is_on = level != "-1" and (level != "0" or bool(tf.config.optimizer.get_jit()))
+    # A CPU is clustered only on request, and control gates serve it better.
+    has_target = "tf_xla_cpu_global_jit" in flags or bool(tf.config.get_visible_devices("GPU"))
+    return control_flow.compiled_by_xla(graph) or (is_on and has_target)
+
+
+def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+    """Those of a stretch of gradient ops that lead to no other of them: mostly weights' gradients.
+
+    Nothing later needs them, so they can fall far behind, and hold all that they read meanwhile.
+    """
+    read = set()
+    for tensor in (tensor for op in ops for tensor in op.inputs):
+        read.add(tensor.op)
+        while tensor.op.type in op_types.VIEWS:
+            tensor = tensor.op.inputs[0]
+            read.add(tensor.op)
+    return [op for op in ops if op not in read and any(map(effects.is_differentiable, op.outputs))]
+
+
+class Gate:
+    """Opens when the given ops have run, or the given tensors exist."""
+
+    def __init__(self, after: Sequence[tf.Operation | tf.Tensor], by_data: bool) -> None:
+        self._after, self._by_data = after, by_data
+        self._passed: dict[tuple[tf.Operation, int], tf.Tensor] = {}
+        self._open: tf.Tensor | None = None
+
+    def copy(
+        self, op: tf.Operation, inputs: Sequence[tf.Tensor], activations: Sequence[int], name: str
+    ) -> tf.Operation:
+        """A copy of `op` that waits here. `activations` are the positions of its large inputs."""
+        graph = tf.compat.v1.get_default_graph()
+        # Control edges stop Grappler from fusing an op, so an input waits in its place if it can.
+        positions = (activations or _gateable(op)) if self._by_data else activations[:1]
+        gated = [self._pass(t) if index in positions else t for index, t in enumerate(inputs)]
+        with graph.control_dependencies([] if positions else self._after):
+            return copy_op(op, gated, graph, name)
+
+    def hold(self, op: tf.Operation, edits: Edits) -> None:
+        """Makes `op` itself wait here, through one of its inputs."""
+        for index in _gateable(op):
+            edits.redirect(op, index, self._pass(op.inputs[index]))
+
+    def _pass(self, tensor: tf.Tensor) -> tf.Tensor:
+        key = tensor.op, tensor.value_index
+        if key not in self._passed:
+            with tf.device(tensor.device):
+                if self._by_data:
+                    zero = tf.zeros([], tensor.dtype)
+                    self._passed[key] = tf.where(self._always_true(), tensor, zero, name="gate")
+                else:
+                    with tf.control_dependencies(self._after):
+                        self._passed[key] = tf.raw_ops.Identity(input=tensor, name="gate")
+        return self._passed[key]
+
+    def _always_true(self) -> tf.Tensor:
+        """XLA ignores control edges, but cannot see that a number is itself or else NaN."""
+        if self._open is None:
+            firsts = [x.outputs[:1] if isinstance(x, tf.Operation) else [x] for x in self._after]
+            tensors = [tensor for first in firsts for tensor in first]
+            samples = [_sample(tensor) for tensor in tensors if effects.is_data(tensor.dtype)]
+            # XLA copies cheap ops into their readers, which would then hold the sampled tensors.
+            total = tf.tanh(tf.add_n(samples or [tf.zeros([])]))
+            self._open = tf.logical_or(tf.equal(total, total), tf.math.is_nan(total))
+        return self._open
+
+
+def _sample(tensor: tf.Tensor) -> tf.Tensor:
+    """A float32 scalar that depends on `tensor`, even an empty or a complex one."""
+    first = tf.reshape(tensor, [-1])[:1]
+    return tf.reduce_sum(
+        tf.cast(tf.math.real(first) if first.dtype.is_complex else first, tf.float32)
+    )
+
+
+def _gateable(op: tf.Operation) -> list[int]:
+    """One input that is not a shape or an axis. XLA needs those to be constants."""
+    for index, tensor in enumerate(op.inputs):
+        is_size = tensor.dtype in (tf.int32, tf.int64) and tensor.shape.rank in (0, 1, None)
+        if not is_size and not (tensor.dtype.is_integer and tensor.op.type == "Const"):
+            return [index]
+    return []

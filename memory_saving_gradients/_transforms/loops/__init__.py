@@ -1,0 +1,1 @@
+"""Loops whose backward pass replays them, a segment at a time."""

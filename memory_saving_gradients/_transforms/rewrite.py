@@ -1,0 +1,191 @@
+"""Carries out a schedule: copies the forward ops, and points the backward ops at the copies."""
+
+import tensorflow as tf
+
+from .._analysis import effects
+from .._analysis.buffers import Key, key
+from .._analysis.extract import Extraction
+from .._analysis.sessions import Demands
+from .._planner.ordering import Schedule
+from .._tensorflow import formulas, op_types
+from .copies import copy_op
+from .edits import Edits
+from .gates import SCOPE, Gate, loose_ends, needs_data_gates
+from .pooling import pool_again
+
+
+def rewrite(extraction: Extraction, schedule: Schedule, edits: Edits) -> None:
+    graph = extraction.step.graph
+    with graph.as_default(), formulas.unrecorded(), graph.name_scope(None), graph.name_scope(SCOPE):
+        with graph.colocate_with(None, ignore_existing=True), graph.device(None):
+            _Rewriter(extraction, schedule, edits).run()
+
+
+class _Rewriter:
+    def __init__(self, extraction: Extraction, schedule: Schedule, edits: Edits) -> None:
+        self._extraction, self._schedule, self._trace = extraction, schedule, schedule.trace
+        self._graph, self._edits = extraction.step.graph, edits
+        self._by_data = needs_data_gates(self._graph)
+        self._tensor_of = self._trace.tensor.tolist()
+        self._ops: list[tf.Operation] = []
+        self._buffers = list(extraction.tensors)
+        self._views: dict[tuple[int, Key], tf.Tensor] = {}
+        self._snapshots: dict[Key, tf.Tensor] = {}
+        self._gates: dict[tuple[int, int], Gate] = {}
+        self._demands = Demands(self._graph, effects.is_stateful)
+        self._given = self._what_is_given()
+
+    def _what_is_given(self) -> list[int]:
+        """For each tick, the demands that are met whenever it runs. A copy runs for any reader."""
+        trace, forward = self._trace, self._trace.problem.forward
+        ticks, birth = trace.ticks.tolist(), trace.birth.tolist()
+        given = [
+            -1 if tick >= forward > number else self._demands.of(self._extraction.ops[number])
+            for tick, number in enumerate(ticks)
+        ]
+        for tick in reversed(range(forward, len(ticks))):
+            for maker in (birth[buffer] for buffer in trace.reads[tick]):
+                if maker >= forward > ticks[maker]:
+                    given[maker] &= given[tick]
+        return given
+
+    def run(self) -> None:
+        forward = self._trace.problem.forward
+        for tick, number in enumerate(self._trace.ticks.tolist()):
+            op = self._extraction.ops[number]
+            if tick >= forward > number:
+                op = self._copy(tick, op)
+            elif tick >= forward:
+                self._redirect(op, self._inputs(tick, op))
+            self._ops.append(op)
+        self._order()
+
+    def _redirect(self, op: tf.Operation, inputs: list[tf.Tensor]) -> None:
+        moved = [index for index, tensor in enumerate(inputs) if tensor is not op.inputs[index]]
+        for index in moved:
+            self._edits.redirect(op, index, inputs[index])
+        if 0 in moved and (pooled := pool_again(op)) is not None:
+            self._edits.redirect(op, 1, pooled)
+
+    def _may_wait(self, given: int, earlier: int) -> bool:
+        return not self._given[earlier] & ~given
+
+    def _order(self) -> None:
+        ticks, forward = self._trace.ticks, self._trace.problem.forward
+        gates = self._schedule.gates.items()
+        waits = [(gate, tick) for tick, gate in gates if not tick >= forward > ticks[tick]]
+        shadows = self._extraction.step.shadows.calls
+        for earlier, tick in (*waits, *self._schedule.fences):
+            before, op = self._ops[earlier], self._ops[tick]
+            # A Session may have run the forward ops already, and then they cannot be changed.
+            may_change = tick >= forward or self._graph.building_function
+            if not may_change or before in shadows or op in shadows:
+                continue
+            if not self._may_wait(self._given[tick], earlier):
+                continue
+            if not self._by_data:
+                self._edits.order(before, op)
+            elif op.type in op_types.DRAWS and tick < forward:
+                # XLA would draw every dropout's noise at the start, and hold it.
+                self._gate(earlier, self._given[tick]).hold(op, self._edits)
+
+    def _copy(self, tick: int, op: tf.Operation) -> tf.Operation:
+        extraction = self._extraction
+        inputs = [
+            self._snapshot(tensor, op) if extraction.buffers.is_mutable(tensor) else tensor
+            for tensor in self._inputs(tick, op)
+        ]
+        if tick in self._schedule.gates:
+            large = [i for i, t in enumerate(op.inputs) if extraction.number(t) is not None]
+            gate = self._gate(self._schedule.gates[tick], self._given[tick])
+            copy = gate.copy(op, inputs, large, op.name)
+        else:
+            copy = copy_op(op, inputs, self._graph, op.name)
+        self._note_inputs(op, copy)
+        for original, output in zip(op.outputs, copy.outputs, strict=True):
+            if key(original) in extraction.numbers:
+                self._buffers.append(self._adopt(original, output))
+        return copy
+
+    def _note_inputs(self, op: tf.Operation, copy: tf.Operation) -> None:
+        """A shadow never runs, so a later derivative must pass through its copy instead."""
+        if op in self._extraction.step.shadows.calls:
+            for index, tensor in enumerate(op.inputs):
+                self._edits.note(copy, index, tensor)
+
+    def _adopt(self, original: tf.Tensor, copy: tf.Tensor) -> tf.Tensor:
+        if not self._graph.building_function:
+            # A value fed for it would reach the loss and not the gradients.
+            self._graph.prevent_feeding(original)
+        return copy
+
+    def _gate(self, tick: int, given: int) -> Gate:
+        """A gate that opens after `tick`, or as near before it as the `given` demands allow."""
+        if (tick, given) not in self._gates:
+            after = self._awaited(tick, given)
+            if self._by_data:
+                after += self._loose_ends(tick, given)
+            self._gates[tick, given] = Gate(after, self._by_data)
+        return self._gates[tick, given]
+
+    def _awaited(self, tick: int, given: int) -> list[tf.Operation]:
+        calls, problem = self._extraction.step.shadows.calls, self._trace.problem
+        losses = [calls.get(t.op, t.op) for t in self._extraction.step.losses]
+        losses = [op for op in losses if not self._demands.of(op) & ~given]
+        for earlier in reversed(range(tick + 1 if tick >= 0 else 0 if losses else problem.forward)):
+            described = problem.ops[self._trace.ticks[earlier]]
+            is_usable = earlier == tick or (described.orderable and not described.early)
+            if is_usable and self._may_wait(given, earlier):
+                return [self._ops[earlier]]
+        return losses
+
+    def _loose_ends(self, tick: int, given: int) -> list[tf.Operation]:
+        """XLA would put off the weights' gradients since the last gate to the end of the step."""
+        trace = self._trace
+        start = max([trace.problem.forward - 1, *(gate for gate, _ in self._gates if gate < tick)])
+        ends = set(loose_ends(self._ops[start + 1 : tick + 1]))
+        return [
+            self._ops[s]
+            for s in range(start + 1, tick)
+            if self._ops[s] in ends
+            and trace.ticks[s] >= trace.problem.forward
+            and effects.is_orderable(self._ops[s])
+            and self._may_wait(given, s)
+        ]
+
+    def _inputs(self, tick: int, op: tf.Operation) -> list[tf.Tensor]:
+        """The op's inputs, each as the schedule has it read at this tick."""
+        originals = len(self._extraction.tensors)
+        copies = {self._tensor_of[b]: b for b in self._trace.reads[tick] if b >= originals}
+        numbers = map(self._extraction.number, op.inputs) if copies else [None] * len(op.inputs)
+        return [
+            self._view(tensor, copies[number]) if number in copies else tensor
+            for tensor, number in zip(op.inputs, numbers, strict=True)
+        ]
+
+    def _view(self, tensor: tf.Tensor, buffer: int) -> tf.Tensor:
+        """Rebuilds, on a copied buffer, the reshapes that lead from its original to `tensor`."""
+        chain = []
+        while self._extraction.buffers.is_view(tensor.op):
+            chain.append(tensor)
+            tensor = tensor.op.inputs[0]
+        result = self._buffers[buffer]
+        for view in reversed(chain):
+            if (buffer, key(view)) not in self._views:
+                inputs = [result, *view.op.inputs[1:]]
+                copy = copy_op(view.op, inputs, self._graph, view.op.name)
+                self._note_inputs(view.op, copy)
+                self._views[buffer, key(view)] = self._adopt(view, copy.outputs[0])
+            result = self._views[buffer, key(view)]
+        return result
+
+    def _snapshot(self, tensor: tf.Tensor, reader: tf.Operation) -> tf.Tensor:
+        """A reference variable's value from before the backward pass, and so before its update."""
+        if key(tensor) not in self._snapshots:
+            with tf.device(tensor.device), tf.control_dependencies(reader.control_inputs):
+                snapshot = tf.raw_ops.Snapshot(input=tensor, name="snapshot")
+            formulas.set_gradient_type(snapshot.op, "Identity")
+            for seed in self._extraction.step.seeds:
+                self._edits.order(snapshot.op, seed.op)
+            self._snapshots[key(tensor)] = snapshot
+        return self._snapshots[key(tensor)]

@@ -1,0 +1,44 @@
+"""TensorFlow and Keras still have every private member that the library uses."""
+
+import ast
+import importlib
+import inspect
+import re
+
+import keras
+import tensorflow as tf
+from support import ROOT
+
+FOLDER = ROOT / "memory_saving_gradients/_tensorflow"
+
+
+def samples():
+    """One object of each kind whose private members are used."""
+    from tensorflow.python.eager import context
+
+    function = tf.function(lambda x: tf.function(tf.sin)(x), autograph=False)
+    concrete = function.get_concrete_function(1.0)
+    call = next(op for op in concrete.graph.get_operations() if "Call" in op.type)
+    return [
+        *(function, concrete, concrete.graph, call, call._gradient_function.__self__),
+        *(tf.float32, tf.ones([]), context.context(), keras.layers.Dense(1)),
+    ]
+
+
+def test_every_private_member_is_still_there():
+    known, used = {name for sample in samples() for name in dir(sample)}, set()
+    for path in FOLDER.glob("[!_]*.py"):
+        module = importlib.import_module(f"memory_saving_gradients._tensorflow.{path.stem}")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if not isinstance(node, ast.Attribute):
+                continue
+            first, *rest = ast.unparse(node.value).split(".")
+            if inspect.ismodule(owner := vars(module).get(first)) and all(
+                map(str.isidentifier, rest)
+            ):
+                for name in (*rest, node.attr):
+                    owner = getattr(owner, name)
+            elif first != "self" and re.match(r"_[^_]", node.attr):
+                used.add(node.attr)
+    assert len(used) > 25
+    assert not used - known, f"TensorFlow {tf.__version__} has moved {used - known}"
