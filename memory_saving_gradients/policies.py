@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from ._tensorflow.op_types import PRODUCTS
-
 if TYPE_CHECKING:
     import tensorflow as tf
 
@@ -46,6 +44,8 @@ def save_products(op: "tf.Operation") -> CheckpointPolicy | None:
 
     >>> region = msg.checkpoint(model, policy=msg.policies.save_products)
     """
+    from ._tensorflow.op_types import PRODUCTS
+
     return CheckpointPolicy.MUST_SAVE if op.type in PRODUCTS else None
 
 

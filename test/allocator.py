@@ -1,13 +1,8 @@
 """Counts a step's memory so that the count does not depend on which tests ran before."""
 
+import tensorflow as tf
+
 from benchmarks.measure import device, peak_of
-
-import tensorflow as tf  # isort: skip
-
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
-device()
 
 
 def in_use():

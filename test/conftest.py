@@ -3,12 +3,14 @@
 import gc
 import importlib
 import logging
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
+runpy.run_path(str(HERE / "sitecustomize.py"))
 FAST = [HERE / name for name in ("planner", "report", "test_layout.py", "test_options.py")]
 
 
@@ -27,7 +29,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_pycollect_makemodule(module_path):
     if not is_fast(module_path):
-        importlib.import_module("allocator")  # It must configure TensorFlow before any test does.
+        importlib.import_module("devices")  # It must configure TensorFlow before any test does.
 
 
 def pytest_collection_finish():

@@ -68,8 +68,19 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
     restore = same_state(state)
     expected = stock()
     restore()
-    assert_same(ours(), expected, tolerance)
-    del expected
+    result = ours()
+    if not gradient_error(result, expected) <= tolerance:
+        # A sum that nearly cancels, as a bias's gradient can, shows each change of fusion. So hold
+        # ours to the tolerance without any, and otherwise to stock's own change.
+        with without_grappler():
+            restore()
+            unfused = stock()
+            restore()
+            assert_same(ours(), unfused, tolerance)
+        tolerance = min(4 * gradient_error(unfused, expected), 1e-3)
+        del unfused
+    assert_same(result, expected, tolerance)
+    del expected, result
     plain_peak = least_memory(stock)
     peak = working_memory(ours, runs=5) if is_budget else least_memory(ours)
     if log := os.environ.get("RATIO_LOG"):

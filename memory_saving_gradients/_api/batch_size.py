@@ -63,11 +63,12 @@ def largest_batch(
     plans: dict[int, Plan | None] = {}
 
     @tf.function
+    @autograph.unconverted
     def step(tensors: list[tf.Tensor]) -> Any:
         fed = dict(zip(batched, tensors, strict=True))
         args = tf.nest.pack_sequence_as(arguments, [fed.get(i, x) for i, x in enumerate(leaves)])
         with tf.GradientTape() as tape:
-            loss = loss_fn(*args)
+            loss = autograph.converted(loss_fn)(*args)
         if not tf.is_symbolic_tensor(loss) or loss.shape.rank not in (0, None):
             raise ValueError(f"loss_fn must return a scalar tensor, not {loss!r}.")
         stock = partial(stock_tape_gradient, tape, [loss], tape.watched_variables())

@@ -9,13 +9,13 @@ import tensorflow as tf
 from .._analysis import contents, costs
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import TOO_SMALL, Extraction
+from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.units import format_bytes
 from .._tensorflow import graphs, op_types
-from .._transforms.gates import needs_data_gates
 
 
 def describe(

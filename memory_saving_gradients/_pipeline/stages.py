@@ -19,7 +19,7 @@ from .._options import Options
 from .._planner import ordering
 from .._planner.simulator import simulate
 from .._report.plan import Plan, remember
-from .._tensorflow import graphs
+from .._tensorflow import autograph, graphs
 from .._transforms.calls import opened_calls
 from .._transforms.edits import Edits
 from .._transforms.rewrite import rewrite
@@ -46,6 +46,7 @@ def is_differentiating() -> bool:
     return _thread.depth > 0
 
 
+@autograph.unconverted
 def differentiate(
     losses: Sequence[Any],
     given: Sequence[Any],

@@ -7,11 +7,15 @@ from itertools import islice
 
 import numpy as np
 
-from .problem import Drops, Problem
+from .problem import Drops, Ints, Problem
 from .simulator import Trace, simulate
 
 # A checkpoint is moved at most this many ops in one move: about one layer with its activation.
 _NEARBY = 12
+# One tensor is traded for at most this many. More were rarely needed on random chains.
+_TRADED = 3
+# Seconds added to every price, so that an op that is free to move still has a weight.
+_NO_TIME = 1e-12
 
 
 @dataclass(frozen=True)
@@ -81,16 +85,39 @@ class Frontier:
             neighbours = self._neighbours(simulate(self.problem, point.drops))
             effort -= sum(1 for _ in islice(self.play_new(neighbours), effort))
 
+    def trade(self, effort: int) -> None:
+        """Keeps a tensor that is dear to recompute, and drops cheap ones until the peak is back.
+
+        One move at a time cannot do that, since the first half of a trade is never on the frontier.
+        """
+        problem, generator = self.problem, np.random.default_rng(0)
+        freed = np.array([sum(problem.sizes[t] for t in outputs) for outputs in problem.droppable])
+        dearness = (problem.prices[: problem.forward] + _NO_TIME) / np.maximum(freed, 1)
+
+        def pick(ops: list[int], power: int) -> int:
+            weights = dearness[ops] ** power
+            return int(generator.choice(ops, p=weights / weights.sum()))
+
+        while effort > 0:
+            # Tight budgets leave the most to gain, so they are drawn most.
+            point = self.points[int(len(self.points) * generator.random() ** 2)]
+            trace = simulate(problem, point.drops)
+            effort -= 1
+            if not (copied := [op for op in trace.copied.tolist() if not problem.least[op]]):
+                continue
+            trace = self.play(_changed(_settled(trace), [], [kept := pick(copied, 1)]))
+            for _ in range(_TRADED):
+                held = [op for op in _held(trace, _settled(trace), 1) if op != kept]
+                if trace.peak < point.peak or not held:
+                    break
+                trace = self.play(_changed(_settled(trace), [pick(held, -1)], []))
+                effort -= 1
+
     def _relief(self, trace: Trace, depth: int) -> Iterator[Drops]:
         """Moves that may lower the peak: drop what it holds, or shorten a replay that fed it."""
         problem, drops = self.problem, _settled(trace)
-        device, tick = np.unravel_index(trace.memory.argmax(), trace.memory.shape)
-        alive = trace.alive(int(device), int(tick))
-        origins = dict.fromkeys(problem.columns.producer[trace.tensor[alive]].tolist())
-        held = [
-            op for op in origins if op < problem.forward and drops[op] < depth * problem.most[op]
-        ]
-        births = set(trace.birth[alive].tolist())
+        held = _held(trace, drops, depth)
+        births = set(trace.birth[_at_peak(trace)].tolist())
         replayed = [
             op
             for replay in reversed(trace.replays)
@@ -112,6 +139,18 @@ class Frontier:
         yield from _swaps(drops, kept, dropped)
         yield from (_changed(drops, pair, []) for pair in _nearby(kept, kept))
         yield from (_changed(drops, [], pair) for pair in _nearby(dropped, dropped))
+
+
+def _at_peak(trace: Trace) -> Ints:
+    device, tick = np.unravel_index(trace.memory.argmax(), trace.memory.shape)
+    return trace.alive(int(device), int(tick))
+
+
+def _held(trace: Trace, drops: Drops, depth: int) -> list[int]:
+    """The forward ops whose outputs are alive at the peak, and can be dropped once more."""
+    problem = trace.problem
+    origins = dict.fromkeys(problem.columns.producer[trace.tensor[_at_peak(trace)]].tolist())
+    return [op for op in origins if op < problem.forward and drops[op] < depth * problem.most[op]]
 
 
 def _height(trace: Trace) -> tuple[int, int]:

@@ -71,11 +71,13 @@ class _Search:
         for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
             blocks = make_blocks(problem, list(cuts), self.frontier.play)
             self._blockings.append(blocks)
-            self._seed(blocks, top, depth=1, samples=36)
+            self._seed(blocks, top, depth=1, samples=int(np.clip(self._effort // 3, 36, 160)))
             # Again with finer units, which matter where checkpoints are small beside the top.
             self._seed(blocks, min(top, self._lowest_total() * 5 // 4), depth=1, samples=6)
         self.frontier.descend(1, self._effort)
-        self.frontier.widen(min(4_000_000 // size**2, 1500))
+        polish = min(4_000_000 // size**2, 1500)
+        self.frontier.widen(polish)
+        self.frontier.trade(polish)
 
     def nest(self) -> None:
         """Adds plans that go below the floor of one pass by recomputing ops more than once."""

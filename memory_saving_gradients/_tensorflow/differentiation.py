@@ -9,7 +9,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager import imperative_grad
@@ -18,8 +18,17 @@ from tensorflow.python.ops import gradients_util
 
 from .patching import wrap
 
-# Gets the graph of the forward ops, the losses' given gradients and a function that differentiates.
-GraphHook = Callable[[tf.Graph, Any, Callable[[], Any]], Any]
+
+class Request(NamedTuple):
+    forward: tf.Graph
+    """The graph of the ops to differentiate. Their gradients go into the current one."""
+    seeds: Any
+    """The losses' gradients, if they were given."""
+    ends: Any
+    """Where the walk back through the graph stops. None for a tape, which walks its own record."""
+
+
+GraphHook = Callable[[Request, Callable[[], Any]], Any]
 
 _HELPER = inspect.signature(gradients_util._GradientsHelper)
 _TAPE = inspect.signature(imperative_grad.imperative_grad)
@@ -31,13 +40,16 @@ def surround_graph_gradients(hook: GraphHook) -> None:
     def helper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = _HELPER.bind(*args, **kwargs).arguments
         forward = given.get("src_graph") or tf.compat.v1.get_default_graph()
-        return hook(forward, given.get("grad_ys"), lambda: stock(*args, **kwargs))
+        request = Request(forward, given.get("grad_ys"), [given["xs"], given.get("stop_gradients")])
+        return hook(request, lambda: stock(*args, **kwargs))
 
     def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
             return stock(*args, **kwargs)
         seeds = _TAPE.bind(*args, **kwargs).arguments.get("output_gradients")
-        return hook(tf.compat.v1.get_default_graph(), seeds, lambda: stock(*args, **kwargs))
+        return hook(
+            Request(tf.compat.v1.get_default_graph(), seeds, None), lambda: stock(*args, **kwargs)
+        )
 
     wrap(_for_good, gradients_util, "_GradientsHelper", helper)
     wrap(_for_good, imperative_grad, "imperative_grad", tape)

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .autograph import unconverted
+
 
 class Shared:
     """A change that lasts from its first user's entry until its last user's exit."""
@@ -30,6 +32,7 @@ def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..
     """Until `undo` closes, a call of `owner.name` goes to `wrapper(original, ...)`."""
     original = getattr(owner, name)
 
+    @unconverted
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

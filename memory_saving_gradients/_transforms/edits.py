@@ -1,7 +1,7 @@
 """The edges that rewrites have moved, which are put back while a graph is differentiated again.
 
-A later derivative then sees the graph that stock TensorFlow would have. Otherwise it would pass
-through the copies, which no tape has recorded, and miss the originals, which may be its sources.
+A later derivative then sees the graph that stock TensorFlow would have. It must, if a tape is
+recording, since no tape knows the copies, or if one of its sources has been copied.
 """
 
 import contextlib
@@ -11,8 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._tensorflow import graphs
-from .._tensorflow.differentiation import surround_graph_gradients
+from .._analysis.buffers import key
+from .._analysis.step import tensors_in
+from .._tensorflow import formulas, graphs
+from .._tensorflow.differentiation import Request, surround_graph_gradients
+from .regions.marks import regions_of
 
 Originals = dict[tuple[tf.Operation, int], tf.Tensor]
 
@@ -41,10 +44,14 @@ class Edits:
 
     def note(self, op: tf.Operation, index: int, original: tf.Tensor) -> None:
         """Records that this input of `op` stands for `original`."""
-        surround_graph_gradients(_on_stock_edges)
+        surround_graph_gradients(_differentiate_again)
         if (op, index) not in (originals := _originals(op.graph)):
             originals[op, index] = original
             self._undo.callback(originals.pop, (op, index), None)
+
+    def note_copy(self, copy: tf.Tensor, original: tf.Tensor) -> None:
+        _copied(copy.graph)[key(copy)] = original
+        self._undo.callback(_copied(copy.graph).pop, key(copy), None)
 
     def order(self, first: tf.Operation, second: tf.Operation) -> None:
         if first not in second.control_inputs:
@@ -54,21 +61,45 @@ class Edits:
 
 def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> None:
     """Replaces each original by `real(original)`. None leaves the copy in place for good."""
-    originals = _originals(graph)
-    for edge, original in list(originals.items()):
-        if (tensor := real(original)) is None:
-            del originals[edge]
-        else:
-            originals[edge] = tensor
+    for originals in (_originals(graph), _copied(graph)):
+        for place, original in list(originals.items()):
+            if (tensor := real(original)) is None:
+                del originals[place]
+            else:
+                originals[place] = tensor
 
 
 def _originals(graph: tf.Graph) -> Originals:
+    """By reader and input."""
     return graphs.attached(graph, "originals", dict)
 
 
-def _on_stock_edges(forward: tf.Graph, seeds: Any, differentiate: Callable[[], Any]) -> Any:
-    with _restored(forward):
-        return differentiate()
+def _copied(graph: tf.Graph) -> Originals:
+    """By copy and output."""
+    return graphs.attached(graph, "copied", dict)
+
+
+def _differentiate_again(request: Request, differentiate: Callable[[], Any]) -> Any:
+    graph = request.forward
+    copied = _copied(graph)
+    ends = set(map(key, tensors_in(request.ends, graph)))
+    if (
+        request.ends is None
+        or formulas.is_recording()
+        or regions_of(graph)
+        or not ends.isdisjoint(map(key, copied.values()))
+    ):
+        with _restored(graph):
+            return differentiate()
+    # Through the copies, a segment's gradients are summed into its checkpoint's at once. On stock
+    # edges each would be held until the pass came back to its activation.
+    start = graphs.operation_count(graph)
+    gradients = differentiate()
+    for op in graph.get_operations()[start:] if copied else ():
+        for index, tensor in enumerate(op.inputs):
+            if key(tensor) in copied:
+                Edits().note(op, index, copied[key(tensor)])
+    return gradients
 
 
 @contextlib.contextmanager

@@ -6,11 +6,12 @@ from .._analysis import effects
 from .._analysis.buffers import Key, key
 from .._analysis.extract import Extraction
 from .._analysis.sessions import Demands
+from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._tensorflow import formulas, op_types
 from .copies import copy_op
 from .edits import Edits
-from .gates import SCOPE, Gate, loose_ends, needs_data_gates
+from .gates import SCOPE, Gate, loose_ends
 from .pooling import pool_again
 
 
@@ -103,6 +104,7 @@ class _Rewriter:
             copy = copy_op(op, inputs, self._graph, op.name)
         self._note_inputs(op, copy)
         for original, output in zip(op.outputs, copy.outputs, strict=True):
+            self._edits.note_copy(output, original)
             if key(original) in extraction.numbers:
                 self._buffers.append(self._adopt(original, output))
         return copy
@@ -175,6 +177,7 @@ class _Rewriter:
                 inputs = [result, *view.op.inputs[1:]]
                 copy = copy_op(view.op, inputs, self._graph, view.op.name)
                 self._note_inputs(view.op, copy)
+                self._edits.note_copy(copy.outputs[0], view)
                 self._views[buffer, key(view)] = self._adopt(view, copy.outputs[0])
             result = self._views[buffer, key(view)]
         return result

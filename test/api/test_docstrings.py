@@ -1,5 +1,6 @@
 import doctest
 import inspect
+from functools import partial
 
 import keras
 import pytest
@@ -13,7 +14,9 @@ PUBLIC |= {name: getattr(msg.policies, name) for name in msg.policies.__all__}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_every_public_name_has_an_example_that_runs(name):
+def test_every_public_name_has_an_example_that_runs(name, monkeypatch):
+    # AutoGraph cannot map the lines of a doctest.
+    monkeypatch.setattr(tf, "function", partial(tf.function, autograph=False))
     layers = [keras.layers.Dense(WIDTH, "tanh", use_bias=False) for _ in range(24)]
     model = keras.Sequential([keras.Input((WIDTH,)), *layers])
     model.compile("sgd", "mse")

@@ -26,7 +26,7 @@ def samples():
 
 
 def test_every_private_member_is_still_there():
-    known, used = {name for sample in samples() for name in dir(sample)}, set()
+    owners, used = samples(), set()
     for path in FOLDER.glob("[!_]*.py"):
         module = importlib.import_module(f"memory_saving_gradients._tensorflow.{path.stem}")
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -41,4 +41,5 @@ def test_every_private_member_is_still_there():
             elif first != "self" and re.match(r"_[^_]", node.attr):
                 used.add(node.attr)
     assert len(used) > 25
-    assert not used - known, f"TensorFlow {tf.__version__} has moved {used - known}"
+    moved = [name for name in used if not any(hasattr(sample, name) for sample in owners)]
+    assert not moved, f"TensorFlow {tf.__version__} has moved {moved}"

@@ -13,10 +13,12 @@ from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.sessions import Demands
 from ..._analysis.step import inputs_first, parents, parents_first, tensors_in
+from ..._analysis.xla import needs_data_gates
 from ..._tensorflow import formulas, graphs, op_types
+from ..._tensorflow.differentiation import Request
 from ..copies import copy_op, dummy
 from ..edits import Edits
-from ..gates import SCOPE, Gate, loose_ends, needs_data_gates
+from ..gates import SCOPE, Gate, loose_ends
 from ..pooling import pool_again
 from .marks import Region, regions_of
 
@@ -24,8 +26,9 @@ from .marks import Region, regions_of
 Lateness = tuple[float, int]
 
 
-def with_regions(forward: tf.Graph, seeds: Any, differentiate: Callable[[], Any]) -> Any:
-    """Differentiates ops of `forward` in the current graph, with its regions recomputed."""
+def with_regions(request: Request, differentiate: Callable[[], Any]) -> Any:
+    """Differentiates, with the forward graph's regions recomputed."""
+    forward, seeds, _ = request
     if not regions_of(forward):
         return differentiate()
     return _BackwardPass(forward, tf.compat.v1.get_default_graph()).build(seeds, differentiate)

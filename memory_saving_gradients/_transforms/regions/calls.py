@@ -9,10 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis import effects
+from ..._analysis.xla import needs_data_gates
 from ..._tensorflow import concrete, control_flow, functions, graphs
 from ...policies import Policy
 from .. import inline
-from ..gates import needs_data_gates
 from .marks import mark_region
 
 # A policy that is written out anew at each step would otherwise add a twin each time.

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from ..._analysis.recomputable import region_drops, region_may_drop
 from ..._analysis.verdicts import ask_policy
+from ..._analysis.xla import needs_data_gates
 from ..._tensorflow import graphs
 from ..._tensorflow.control_flow import differentiated_bodies
 from ...policies import Policy
-from ..gates import needs_data_gates
 
 
 @dataclass(frozen=True)
