@@ -1,6 +1,7 @@
 """Small models, and the two checks that every rewrite gets: same gradients, less memory."""
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -10,6 +11,7 @@ import textwrap
 from pathlib import Path
 from unittest import mock
 
+import forked
 import numpy as np
 import tensorflow as tf
 from allocator import least_memory, working_memory
@@ -83,15 +85,11 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
     del expected, result
     plain_peak = least_memory(stock)
     peak = working_memory(ours, runs=5) if is_budget else least_memory(ours)
-    if log := os.environ.get("RATIO_LOG"):
-        open(log, "a").write(
-            f"{os.environ.get('PYTEST_CURRENT_TEST')} {saves:.2f} {plain_peak / peak:.2f}\n"
-        )
     assert plain_peak >= saves * peak, f"{plain_peak / MIB:.1f} MiB -> {peak / MIB:.1f} MiB"
     return plain_peak, peak
 
 
-def check(step, *args, saves=2.0, state=(), function=None, **options):
+def check(step, *args, saves=2.0, state=(), function=None, stock=None, **options):
     """Compares `step(gradients, *args)` under stock `gradients` and under ours, in a tf.function."""
     args = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in args or [data()]]
 
@@ -101,14 +99,23 @@ def check(step, *args, saves=2.0, state=(), function=None, **options):
         run.get_concrete_function(*args)
         return lambda: run(*args)
 
-    stock = traced(tf.gradients)
+    stock = stock or traced(tf.gradients)
     ours = traced(lambda *a, **k: msg.gradients(*a, **{**options, **k}))
     return compare(stock, ours, saves, state, is_budget=bool(options.get("memory_budget")))
 
 
 def check_chain(after=lambda index, x: x, **kwargs):
-    ws = weights()
-    return check(lambda gradients, x: gradients(loss_of(chain(x, ws, after)), ws), **kwargs)
+    ws, stock = stock_chain(after) if "memory_budget" in kwargs else (weights(), None)
+    step = lambda gradients, x: gradients(loss_of(chain(x, ws, after)), ws)  # noqa: E731
+    return check(step, stock=stock, **kwargs)
+
+
+@functools.lru_cache(1)
+def stock_chain(after):
+    """Several budgets in a row are held against one trace."""
+    ws, x = weights(), tf.constant(data())
+    step = tf.function(lambda x: tf.gradients(loss_of(chain(x, ws, after)), ws), autograph=False)
+    return ws, lambda: step(x)
 
 
 def check_workload(work, **kwargs):
@@ -182,12 +189,18 @@ def nudged_copies():
             yield
 
 
-def python(*args, cwd=ROOT, check=True, **variables):
-    """Runs Python in a new process. A variable set to None is removed from its environment."""
+def python(*args, cwd=ROOT, check=True, fresh=False, **variables):
+    """Runs Python in a new process. A variable set to None is removed from its environment.
+
+    Unless it is `fresh`, TensorFlow has been imported there already.
+    """
     env = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
     env = {name: value for name, value in env.items() if value is not None}
-    command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=500)
+    args, where = list(map(str, args)), {"cwd": cwd, "env": env, "timeout": 500}
+    if fresh:
+        done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **where)
+    else:
+        done = forked.run(args, **where)
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 

@@ -18,12 +18,14 @@ def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
     flags = "--folder", tmp_path
     documented("python benchmarks/xla_gpu.py export", *flags, "--models", "gpt-3x2")
     (tmp_path / "tensorflow.py").write_text("raise ImportError")
-    done = documented("python benchmarks/xla_gpu.py run", *flags, "--rounds=1", PYTHONPATH=tmp_path)
+    done = documented(
+        "python benchmarks/xla_gpu.py run", *flags, "--rounds=1", fresh=True, PYTHONPATH=tmp_path
+    )
     names, _, _, values = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
     ours = dict(zip(names, values, strict=True))
     assert float(ours["less by"]) > 2 and ours["agree"] == "yes"
 
 
 def test_running_before_exporting_says_so(tmp_path):
-    done = python("benchmarks/xla_gpu.py", "run", "--folder", tmp_path, check=False)
+    done = python("benchmarks/xla_gpu.py", "run", "--folder", tmp_path, check=False, fresh=True)
     assert done.returncode == 2 and "`export` first" in done.stderr

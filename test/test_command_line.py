@@ -1,7 +1,11 @@
 import re
+from functools import partial
 
 import pytest
-from support import documented, python
+import support
+
+# The command line must come before TensorFlow is imported.
+python, documented = (partial(run, fresh=True) for run in (support.python, support.documented))
 
 TRAINING = """
 import os, sys
@@ -27,7 +31,7 @@ def command(folder, *args):
 
 def test_an_unchanged_script_saves_and_gets_its_plan_and_page(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    _, plain_peak, expected = python("train.py", cwd=tmp_path).stdout.split()
+    _, plain_peak, expected = support.python("train.py", cwd=tmp_path).stdout.split()
     for start in (
         "python -m memory_saving_gradients run",
         "python -m memory_saving_gradients profile",

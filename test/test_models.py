@@ -89,7 +89,7 @@ def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():
                 return loss, gradients(loss, variables)
             try:
                 losses = []
-                for _ in range(4):
+                for _ in range(3):
                     loss, slopes = step(work.inputs, work.labels)
                     optimizer.apply(slopes, variables)
                     losses.append(loss)

@@ -39,9 +39,11 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
             subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
         target = f"git+file://{copy}"
     else:
-        python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, copy)
+        python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, copy, fresh=True)
         (target,) = tmp_path.glob("*.whl")
-    python("-m", "pip", "install", "--no-deps", "--target", site, target, PYTHONPATH=None)
+    python(
+        "-m", "pip", "install", "--no-deps", "--target", site, target, fresh=True, PYTHONPATH=None
+    )
     assert (site / PACKAGE.name / "py.typed").exists()
     code = """
         import tensorflow as tf, memory_saving_gradients as msg

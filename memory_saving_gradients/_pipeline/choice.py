@@ -95,7 +95,7 @@ def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> 
     if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak:
         return (
             "the forward pass is in another function, branch or loop than its gradient, as under "
-            "jacobian. Take the gradient beside it if you can"
+            "an eager jacobian. Take the gradient beside it if you can"
         )
     if loop := step.v1_loop:
         return f"a v1 while_loop keeps what all its steps need, for {loop.name!r} for one. {_V1}"

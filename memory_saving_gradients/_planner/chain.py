@@ -40,7 +40,12 @@ class Chain:
         self._units = 512 if depth == 1 else 160
         self._unit = max(top, 1) / (self._units - 1)
         self._moves = [self._moves_from(start) for start in range(len(blocks))]
+        self._columns = [
+            [np.array(column) for column in list(zip(*moves, strict=True))[1:]]
+            for moves in self._moves
+        ]
         self._tables: dict[int, Prices] = {}
+        self._best: dict[tuple[int, int, int, int], _Move] = {}
         for level in range(1, depth + 1):
             self._fill(level)
 
@@ -55,10 +60,12 @@ class Chain:
         drops = np.zeros(self._problem.forward, np.int8)
         pending = [(self._depth, 0, len(self._blocks), self._round(memory))]
         while pending:
-            level, start, end, units = pending.pop()
+            level, start, end, units = state = pending.pop()
             if start == end or level == 0:
                 continue
-            option, stop, kept, _, _ = self._best_move(level, start, end, units)
+            if state not in self._best:
+                self._best[state] = self._best_move(*state)
+            option, stop, kept, _, _ = self._best[state]
             if option:
                 self._apply(drops, start, option, level)
             else:
@@ -128,13 +135,10 @@ class Chain:
     def _best_move(self, level: int, start: int, end: int, units: int) -> _Move:
         row = 0 if level == self._depth else end
 
-        def total(move: _Move) -> float:
-            if move.kept > units:
-                return np.inf
-            if level > 1 and move.option is None:
-                inner = self._tables[level - 1].item(start, move.stop, units)
-            else:
-                inner = 0.0 if move.peak <= units else np.inf
-            return move.price + inner + self._tables[level].item(move.stop, row, units - move.kept)
-
-        return min(self._moves[start], key=total)
+        moves, (stop, kept, peak, price) = self._moves[start], self._columns[start]
+        inner = np.where(peak <= units, 0.0, np.inf)
+        if level > 1:
+            is_segment = stop > start + 1
+            inner[is_segment] = self._tables[level - 1][start, stop[is_segment], units]
+        rest = self._tables[level][stop, row, np.maximum(units - kept, 0)]
+        return moves[int(np.where(kept <= units, price + inner + rest, np.inf).argmin())]

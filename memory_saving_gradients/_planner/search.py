@@ -64,6 +64,7 @@ class _Search:
         # linear, and below the time that TensorFlow takes to differentiate it.
         size = max(len(problem.ops), 1)
         self._effort = max(8, 50_000 // size)
+        polish = min(4_000_000 // size**2, 1500)
         self._blockings: list[list[Block]] = []
         top = int(self.frontier.play(problem.least).memory.sum(axis=0).max(initial=0))
         if not problem.most.any():
@@ -71,11 +72,10 @@ class _Search:
         for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
             blocks = make_blocks(problem, list(cuts), self.frontier.play)
             self._blockings.append(blocks)
-            self._seed(blocks, top, depth=1, samples=int(np.clip(self._effort // 3, 36, 160)))
+            self._seed(blocks, top, depth=1, samples=int(np.clip(polish // 2, 36, 160)))
             # Again with finer units, which matter where checkpoints are small beside the top.
             self._seed(blocks, min(top, self._lowest_total() * 5 // 4), depth=1, samples=6)
         self.frontier.descend(1, self._effort)
-        polish = min(4_000_000 // size**2, 1500)
         self.frontier.widen(polish)
         self.frontier.trade(polish)
 

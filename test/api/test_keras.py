@@ -87,12 +87,6 @@ def check_training(
         results.append((least_memory(lambda model=model: train(model)), model.get_weights()))
     (plain_peak, expected), (peak, trained) = results
     assert_same(trained, expected, tolerance)
-    import os
-
-    if log := os.environ.get("RATIO_LOG"):
-        open(log, "a").write(
-            f"{os.environ.get('PYTEST_CURRENT_TEST')} {saves:.2f} {plain_peak / peak:.2f}\n"
-        )
     assert plain_peak >= saves * peak, (plain_peak, peak)
     return model
 
@@ -189,8 +183,12 @@ def test_mixed_precision_saves_and_recomputes_casts(policy):
     def optimizer():
         return keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), initial_scale=128.0)
 
-    with without_grappler():  # A fusion rounds once where its parts round twice, in 16 bits.
-        check_training(keras, lambda k: sequential(k, policy), optimizer=optimizer, tolerance=0)
+    # A fusion rounds once where its parts round twice, which shows in 16 bits. The float32 batch,
+    # loss and normalisations do not shrink, so the saving is 1.99x.
+    with without_grappler():
+        check_training(
+            keras, partial(sequential, dtype=policy), saves=1.8, optimizer=optimizer, tolerance=0
+        )
     assert [name for name in msg.last_plan().recomputed if "Cast" in name]
 
 

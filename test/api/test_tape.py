@@ -87,17 +87,19 @@ def test_a_list_may_be_filled_while_recording():
     assert len(msg.last_plan().checkpoints) == 6
 
 
-def test_a_jacobian_is_the_same_and_says_that_it_saves_nothing(caplog):
-    ws, x = weights(3), tf.constant(data(2))
+@pytest.mark.filterwarnings("ignore:These gradients are right")
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_jacobian_is_the_same_and_eagerly_says_that_it_saves_nothing(is_eager, caplog):
+    ws, x = weights(8), tf.constant(data(256))
 
-    @tf.function
     def jacobian(tape_class):
         with tape_class() as tape:
-            y = chain(x, ws)
+            y = tf.reduce_mean(chain(x, ws), 0)
         return tape.jacobian(y, ws[0])
 
-    assert_same(jacobian(msg.GradientTape), jacobian(tf.GradientTape))
-    assert "as under jacobian" in caplog.text
+    run = jacobian if is_eager else tf.function(jacobian)
+    assert_same(run(msg.GradientTape), run(tf.GradientTape))
+    assert ("as under an eager jacobian" in caplog.text) == is_eager
 
 
 def test_a_gradient_taken_in_a_branch_is_the_same_and_says_that_it_saves_nothing(caplog):
@@ -113,12 +115,12 @@ def test_a_gradient_taken_in_a_branch_is_the_same_and_says_that_it_saves_nothing
     assert "no memory is saved" in caplog.text
 
 
-def test_a_sparse_target_saves():
+def test_a_ragged_target_saves():
     ws = weights()
 
     def step(tape_class, x):
         with tape_class() as tape:
-            y = tf.IndexedSlices(chain(x, ws) ** 2, tf.range(ROWS))
+            y = tf.RaggedTensor.from_row_lengths(chain(x, ws) ** 2, [1, ROWS - 1])
         return tape.gradient(y, ws)
 
     check_tape(step)

@@ -14,6 +14,10 @@ def wavy(index, x):
     return x * tf.sigmoid(x) + tf.sin(x)
 
 
+def regrouped(index, x):
+    return tf.nn.gelu(x) * 2
+
+
 def recomputed(kind, plan=None):
     return [name for name in (plan or msg.last_plan()).recomputed if kind in name]
 
@@ -25,7 +29,7 @@ def test_a_share_bounds_the_measured_peak(share):
 
 @pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
 def test_a_share_holds_where_grappler_regroups_a_gradient_formula(share):
-    check_chain(lambda index, x: tf.nn.gelu(x) * 2, memory_budget=share, saves=1 / (1.05 * share))
+    check_chain(regrouped, memory_budget=share, saves=1 / (1.05 * share))
 
 
 def centred_twice(index, x):

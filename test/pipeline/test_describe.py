@@ -55,5 +55,6 @@ def test_the_plan_is_the_same_under_any_hash_seed():
         for op in graph.get_operations():
             print(op.name, [t.name for t in op.inputs], sorted(c.name for c in op.control_inputs))
     """
-    first, second = (script(code, PYTHONHASHSEED=seed) for seed in "12")
+    # A process that is not fresh has a random seed.
+    first, second = (script(code, fresh=True, PYTHONHASHSEED="1"), script(code))
     assert "recompute/" in first and first == second

@@ -1,5 +1,6 @@
 """The planner on graphs of plain numbers, against exact optima."""
 
+import functools
 import itertools
 import random
 import subprocess
@@ -71,8 +72,10 @@ def test_ticks_are_fenced_only_when_their_overlap_would_not_fit():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_plans_are_within_six_percent_of_the_optimum(seed):
+def test_plans_are_within_six_percent_of_the_optimum(seed, monkeypatch):
     problem = random_problem(seed, 11)
+    # The search does not depend on the budget, so once is enough.
+    monkeypatch.setattr(search, "_Search", functools.cache(search._Search))
     choices = itertools.product(*(range(most + 1) for most in problem.most))
     every = [simulate(problem, np.array(drops, np.int8)) for drops in choices]
     floor, plain = min(trace.peak for trace in every), every[0].peak
@@ -117,7 +120,6 @@ def ratios_to_the_optimum(seed, count):
 
 def test_plans_for_long_chains_are_within_six_percent_of_the_optimum_on_average():
     peaks, prices = zip(*(ratios_to_the_optimum(n, n) for n in range(30, 61, 6)), strict=True)
-    print(np.mean(peaks), max(peaks), np.mean(prices), np.max(prices))
     assert min(peaks) >= 1 and np.min(prices) >= 1
     assert np.mean(peaks) <= 1.06 and np.mean(prices) <= 1.06
 

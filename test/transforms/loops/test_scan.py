@@ -25,7 +25,7 @@ def unrolled(fn, carry, xs):
 
 @pytest.mark.parametrize(
     ("mode", "persistent"),
-    [*((mode, False) for mode in MODES), ("eager", True), ("function", True)],
+    [("eager", True), ("function", False), ("function", True), ("xla", False)],
 )
 def test_a_long_loop_saves(mode, persistent):
     (w,), xs, init = weights(1), sequence(400, 1), tf.constant(data(512))

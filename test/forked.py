@@ -1,0 +1,44 @@
+"""Runs Python in a process that has TensorFlow imported but not started, which saves seconds."""
+
+import gc
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tensorflow", "keras", "networkx", "scipy.sparse.csgraph"])
+
+
+def run(args, cwd, env, timeout):
+    """As `subprocess.run` of Python with `args`: a script, or `-m` or `-c` and theirs."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = CONTEXT.Process(target=_child, args=(args, cwd, env, outputs))
+        process.start()
+        process.join(timeout)
+        process.kill()
+        return subprocess.CompletedProcess(args, process.exitcode, *map(Path.read_text, outputs))
+
+
+def _child(args, cwd, env, outputs):
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    gc.freeze()
+    runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
+    first, *rest = args
+    home = os.path.abspath("." if first.startswith("-") else os.path.dirname(first))
+    sys.path[:0] = [home, *env["PYTHONPATH"].split(os.pathsep)]
+    sys.argv = rest if first.startswith("-") else args
+    if first == "-c":
+        exec(rest[0], {"__name__": "__main__"})
+    elif first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(os.path.abspath(first), run_name="__main__")
