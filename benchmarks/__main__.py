@@ -16,6 +16,7 @@ SUITES = {
     "tape": "ways_in.tape",
     "regions": "ways_in.regions",
     "estimates": "forecasts.estimates",
+    "audit": "audit.audit",
     "largest-batch": "forecasts.largest_batch",
     "loops": "structures.loops",
     "nested": "structures.nested",

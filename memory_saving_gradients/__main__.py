@@ -2,21 +2,20 @@
 
 import argparse
 import contextlib
-import importlib.abc
-import importlib.machinery
 import os
 import runpy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import memory_saving_gradients as msg
 
-from ._options import STRATEGIES, parse_budget
+from ._api.imports import when_imported
+from ._options import STRATEGIES, parse_budget, parse_device_memory
 
+_LIMITS = {"memory_budget": parse_budget, "device_memory": parse_device_memory}
 _NOTHING = (
     "Nothing was rewritten: the script took no gradients in a tf.function, a Keras fit or a v1 "
     "graph. Eager code saves memory with memory_saving_gradients.checkpoint."
@@ -42,6 +41,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for command in (run, profile):
         command.add_argument("--checkpoints", choices=STRATEGIES, default="auto")
         command.add_argument("--memory-budget", help="a share (0.5, 50%%) or bytes (6GiB)")
+        command.add_argument("--device-memory", help="each device's size (16GiB), or auto")
         command.add_argument("script", metavar="script.py [args]", nargs=argparse.PARSER)
     options = parser.parse_args(argv)
 
@@ -53,33 +53,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         options.output = options.output.resolve()
         if options.output.is_dir() or not os.access(options.output.parent, os.W_OK):
             parser.error(f"cannot write --output {str(options.output)!r}")
-    if options.memory_budget is not None:
+    for name, parse in _LIMITS.items():
         try:
-            parse_budget(options.memory_budget)
+            if vars(options)[name] is not None:
+                parse(vars(options)[name])
         except ValueError as error:
-            parser.error(str(error).replace("memory_budget=", "--memory-budget "))
+            parser.error(str(error).replace(f"{name}=", f"--{name.replace('_', '-')} "))
     return options
-
-
-class _AfterTensorFlow(importlib.abc.MetaPathFinder):
-    """Acts once the script has imported TensorFlow, so that its environment settings hold."""
-
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec = (
-            importlib.machinery.PathFinder.find_spec(name, path) if name == "tensorflow" else None
-        )
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self._action()
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
 
 
 def _run_script(command: list[str]) -> None:
@@ -102,7 +82,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with contextlib.ExitStack() as undo:
 
         def switch_on() -> None:
-            undo.enter_context(msg.patch(options.checkpoints, memory_budget=options.memory_budget))
+            limits = {name: vars(options)[name] for name in _LIMITS}
+            undo.enter_context(msg.patch(options.checkpoints, **limits))
             if options.command == "profile":
                 from ._profiler.next_step import NextStep
 
@@ -110,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if options.command == "profile":
             os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-        sys.meta_path.insert(0, _AfterTensorFlow(switch_on))
+        when_imported(undo, "tensorflow", switch_on)
         try:
             _run_script(options.script)
         finally:

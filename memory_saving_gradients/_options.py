@@ -11,6 +11,7 @@ from .policies import Policy
 STRATEGIES = ("auto", "collection", "memory", "speed")
 
 Checkpoints: TypeAlias = str | Sequence[Any]
+DeviceMemory: TypeAlias = int | str | None
 MemoryBudget: TypeAlias = float | str | None
 ShapeHints: TypeAlias = Mapping[Any, Iterable[int]] | Sequence[tuple[Any, Iterable[int]]] | None
 
@@ -33,15 +34,34 @@ class Options:
     budget: Budget | None = None
     policy: Policy | None = None
     shape_hints: tuple[tuple[Any, tuple[int, ...]], ...] = ()
+    device_memory: int | str | None = None
+    """Bytes, or "auto"."""
+    is_training: bool = False
+    """Whether training may be under way, so that a budget which cannot be met only warns."""
+    is_followed: bool = False
+    """Whether the caller plans again when its inputs outgrow the hints."""
+
+    @property
+    def has_limit(self) -> bool:
+        return self.budget is not None or self.device_memory is not None
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether the plan is free to assume large inputs, as it is without a limit in bytes."""
+        return self.device_memory is None and (self.budget is None or self.budget.is_share)
 
 
 def parse_options(
-    checkpoints: Checkpoints, memory_budget: MemoryBudget, policy: Policy | None, hints: ShapeHints
+    checkpoints: Checkpoints,
+    memory_budget: MemoryBudget,
+    policy: Policy | None,
+    hints: ShapeHints,
+    device_memory: DeviceMemory,
 ) -> Options:
     budget = None if memory_budget is None else parse_budget(memory_budget)
-    return Options(
-        _parse_checkpoints(checkpoints, budget), budget, check_policy(policy), _parse_hints(hints)
-    )
+    total = None if device_memory is None else parse_device_memory(device_memory)
+    wanted = _parse_checkpoints(checkpoints, budget is not None or total is not None)
+    return Options(wanted, budget, check_policy(policy), _parse_hints(hints), total)
 
 
 def parse_budget(value: object) -> Budget:
@@ -54,11 +74,14 @@ def parse_budget(value: object) -> Budget:
     return budget
 
 
-def parse_bytes(name: str, value: object) -> int:
+def parse_device_memory(value: object) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
     budget = _amount(value)
     if budget is None or budget.is_share:
         raise ValueError(
-            f'{name}={value!r} is not a size. Pass bytes, as a number from 1024 up or as "16GiB".'
+            f"device_memory={value!r} is not a size. Pass bytes, as a number from 1024 up or as "
+            '"16GiB", or "auto" for all that TensorFlow may use.'
         )
     return int(budget.amount)
 
@@ -91,14 +114,14 @@ def _amount(value: object) -> Budget | None:
     return None
 
 
-def _parse_checkpoints(checkpoints: object, budget: Budget | None) -> str | tuple[Any, ...]:
+def _parse_checkpoints(checkpoints: object, has_limit: bool) -> str | tuple[Any, ...]:
     ways = f"Pass one of {', '.join(map(repr, STRATEGIES))}, or a list of tensors or their names."
     if isinstance(checkpoints, str) and checkpoints in STRATEGIES:
         return checkpoints
     if not isinstance(checkpoints, list | tuple):
         error = ValueError if isinstance(checkpoints, str) else TypeError
         raise error(f"checkpoints={checkpoints!r} is not a strategy or a list. {ways}")
-    if not checkpoints and budget is None:
+    if not checkpoints and not has_limit:
         raise ValueError(f"The list of checkpoints is empty. {ways}")
     return tuple(checkpoints)
 

@@ -34,7 +34,7 @@ class Buffers:
                 for index, tensor in enumerate(op.outputs):
                     self.sizes[op, index] = self._allocated(tensor)
         lasting = [(op, index) for op in step.forward for index in range(len(op.outputs))]
-        lasting += [key(self.base(tensor)) for tensor in step.results]
+        lasting += [key(self.base(tensor)) for tensor in step.gradients]
         self.threshold = _threshold(self.sizes.get(buffer, 0) for buffer in lasting)
         """Buffers of fewer bytes are left out of the problem."""
 

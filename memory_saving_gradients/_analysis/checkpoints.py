@@ -43,7 +43,7 @@ def select(options: Options, losses: Sequence[tf.Tensor]) -> Selection:
         for item in tf.nest.flatten(graph.get_collection(COLLECTION))
         if isinstance(item, str) or (tf.is_symbolic_tensor(item) and item.graph is graph)
     ]
-    if wanted == "collection" and not marks and options.budget is None:
+    if wanted == "collection" and not marks and not options.has_limit:
         raise ValueError(
             'checkpoints="collection" found no marked tensors in this graph. Call mark(tensor) in '
             'the forward pass, set a memory_budget, or use checkpoints="memory".'

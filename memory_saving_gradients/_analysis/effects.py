@@ -32,6 +32,13 @@ def is_differentiable(tensor: Any) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
 
 
+def viewed(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor whose buffer this one shares, through any reshapes."""
+    while tensor.op.type in op_types.VIEWS:
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
 def is_orderable(op: tf.Operation) -> bool:
     """A control edge into or out of v1 control flow would kill its target, or never fire."""
     return not (

@@ -71,9 +71,10 @@ class _Extractor:
         self._buffers = Buffers(step, shapes)
         real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
         self._contents = look_inside(real, shapes.batch)
-        self._verdicts = ask_policy(
-            options.policy, [o for o in step.forward if o not in step.early]
-        )
+        self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
+        asked = [op for op in step.forward if op not in step.early and op not in self._rest]
+        # A whole step's calls have each warned already.
+        self._verdicts = ask_policy(options.policy, asked, warn=not step.surroundings)
         self._obstacles: dict[tf.Operation, str] = {}
         self._devices: dict[str, int] = {}
         self._numbers: dict[Key, int] = {}
@@ -111,7 +112,7 @@ class _Extractor:
             sum(op in forward for op in ops),
             tuple(self._buffers.sizes[buffer] for buffer in self._numbers),
             self._pinned().union(undroppable := self._undroppable()),
-            frozenset(self._numbered([*step.losses, *step.results])),
+            frozenset(self._numbered(step.results)),
             self._overhead(ops, forward),
         )
         tensors = [op.outputs[index] for op, index in self._numbers]
@@ -170,6 +171,8 @@ class _Extractor:
             if reason:
                 raise conflict(self._options.policy, op, reason)
             return Recompute.MUST
+        if op in self._rest:
+            reason = reason or "the gradients do not need it"
         if self._policy_saves(verdict):
             reason = reason or "the policy saves it"
         if all(self._shapes.elements(tensor) < self._least_elements for tensor in op.outputs):
@@ -179,7 +182,7 @@ class _Extractor:
         return Recompute.NEVER if reason else Recompute.MAY
 
     def _policy_saves(self, verdict: CheckpointPolicy | None) -> bool:
-        preferred = verdict is CheckpointPolicy.PREFER_SAVE and self._options.budget is None
+        preferred = verdict is CheckpointPolicy.PREFER_SAVE and not self._options.has_limit
         return preferred or verdict is CheckpointPolicy.MUST_SAVE
 
     def _pinned(self) -> frozenset[int]:
@@ -210,7 +213,7 @@ class _Extractor:
         lasting = [t for op in self._step.backward for t in op.inputs if t.op in forward]
         sizes = {
             buffer: buffers.sizes.get(buffer, 0)
-            for buffer in (key(buffers.base(t)) for t in (*lasting, *self._step.results))
+            for buffer in (key(buffers.base(t)) for t in (*lasting, *self._step.gradients))
             if buffer not in self._numbers
         }
         for op in ops:
@@ -221,6 +224,8 @@ class _Extractor:
         for (op, _), size in sizes.items():
             if size:
                 total[self._device(op)] += size
+        for tensor in self._step.surroundings.carried if self._step.surroundings else ():
+            total[self._device(tensor.op)] += self._shapes.bytes(tensor)
         for op, inside in self._contents.items():
             total[self._device(op)] += inside.hidden_bytes
         self._devices = self._devices or {costs.device_name(""): 0}

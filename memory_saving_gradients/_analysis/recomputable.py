@@ -96,9 +96,7 @@ def region_drops(
 
 def _reads_reference(tensor: tf.Tensor) -> bool:
     """Whether it shares memory with a reference variable, which an update may overwrite."""
-    while tensor.op.type in op_types.VIEWS:
-        tensor = tensor.op.inputs[0]
-    return graphs.is_reference(tensor.dtype)
+    return graphs.is_reference(effects.viewed(tensor).dtype)
 
 
 def shape_arithmetic(ops: Sequence[tf.Operation]) -> set[tf.Operation]:

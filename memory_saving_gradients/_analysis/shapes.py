@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import contents, effects
-from .step import Step
+from .step import Step, inputs_first
 
 Shape = tuple[int, ...]
 
@@ -29,7 +29,7 @@ def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[s
             try:
                 tensor = graph.get_tensor_by_name(key if ":" in key else f"{key}:0")
             except (KeyError, ValueError):
-                tensor = None
+                tensor = _keyed_inputs(graph).get(key)
         if not tf.is_symbolic_tensor(tensor) or tensor.graph is not graph:
             inputs = [op.name for op in graph.get_operations() if op.type == "Placeholder"]
             raise ValueError(
@@ -45,12 +45,23 @@ def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[s
     return resolved
 
 
+def _keyed_inputs(graph: tf.Graph) -> dict[Any, tf.Tensor]:
+    """A function's inputs that came in a dict, by their keys."""
+    if not graph.building_function or graph.structured_input_signature is None:
+        return {}
+    parts = tf.__internal__.nest.flatten_with_tuple_paths(graph.structured_input_signature, True)
+    paths = [path for path, spec in parts if isinstance(spec, tf.TensorSpec)]
+    return {path[-1]: tensor for path, tensor in zip(paths, graph.inputs, strict=False)}
+
+
 def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
     """With `may_grow`, an unknown batch is taken to be large enough that activations dominate.
 
     That is why the user is here, and at a small batch the planner could find nothing to save.
     """
-    ops = [*step.forward, *step.backward]
+    done = step.surroundings.done if step.surroundings else ()
+    earlier = inputs_first(sorted(done, key=graphs.creation_index), lambda t: t.op in done)
+    ops = [*earlier, *step.forward, *step.backward]
     shapes = Shapes(ops, hints, _ASSUMED_BATCH)
     if not may_grow or hints or not shapes.assumed:
         return shapes
@@ -89,6 +100,9 @@ class Shapes:
                     self._shapes[op] = [
                         tuple(s.as_list()) if s.is_fully_defined() else () for s in shapes
                     ]
+
+    def __contains__(self, op: tf.Operation) -> bool:
+        return op in self._shapes
 
     @property
     def batch(self) -> int:

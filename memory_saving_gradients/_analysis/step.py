@@ -36,6 +36,16 @@ class GradientCall:
     """The creation index of the first op that differentiation added."""
     shadows: Shadows = field(default_factory=Shadows)
 
+    @classmethod
+    def joined(cls, calls: Sequence["GradientCall"]) -> "GradientCall":
+        return cls(
+            [tensor for call in calls for tensor in call.losses],
+            [tensor for call in calls for tensor in call.seeds],
+            [call.results for call in calls],
+            [tensor for call in calls for tensor in call.checkpoints],
+            calls[0].first_new,
+        )
+
     @property
     def graph(self) -> tf.Graph:
         return self.losses[0].graph
@@ -43,6 +53,20 @@ class GradientCall:
     @property
     def results(self) -> list[tf.Tensor]:
         return tensors_in(self.gradients, self.graph)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a finished function runs round a gradient call."""
+
+    rest: Sequence[tf.Operation]
+    """Metrics, updates and whatever else the gradients do not need."""
+    done: frozenset[tf.Operation]
+    """The ops of earlier phases."""
+    results: Sequence[tf.Tensor]
+    """What is returned, or read by a later phase."""
+    carried: Sequence[tf.Tensor]
+    """The results of earlier phases."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +79,14 @@ class Step:
     """The ops of `forward` that only gradient formulas need."""
     losses: Sequence[tf.Tensor]
     seeds: Sequence[tf.Tensor]
-    results: Sequence[tf.Tensor]
+    gradients: Sequence[tf.Tensor]
     shadows: Shadows
+    surroundings: Surroundings | None
+
+    @property
+    def results(self) -> Sequence[tf.Tensor]:
+        """What lives to the end. In a whole step, a gradient goes once its update has run."""
+        return self.surroundings.results if self.surroundings else [*self.losses, *self.gradients]
 
     @property
     def v1_loop(self) -> tf.Operation | None:
@@ -73,15 +103,34 @@ def parents(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
-def ancestry(tensors: Iterable[tf.Tensor]) -> dict[tf.Operation, list[tf.Operation]]:
+def ancestry(
+    tensors: Iterable[tf.Tensor], controls: bool = True
+) -> dict[tf.Operation, list[tf.Operation]]:
     """Every op that the tensors depend on, with its parents."""
+    return walk_back([tensor.op for tensor in tensors], controls)
+
+
+def walk_back(
+    roots: Iterable[tf.Operation], controls: bool = True
+) -> dict[tf.Operation, list[tf.Operation]]:
     found: dict[tf.Operation, list[tf.Operation]] = {}
-    pending = [tensor.op for tensor in tensors]
+    pending = list(roots)
     while pending:
         op = pending.pop()
         if op not in found:
-            found[op] = parents(op)
+            found[op] = parents(op) if controls else [tensor.op for tensor in op.inputs]
             pending += found[op]
+    return found
+
+
+def descendants(
+    roots: Iterable[tf.Operation], before: Mapping[tf.Operation, Sequence[tf.Operation]]
+) -> set[tf.Operation]:
+    """The roots that are in `before`, and all there that depend on one."""
+    found = {op for op in roots if op in before}
+    for op in parents_first(list(before), before):
+        if not found.isdisjoint(before[op]):
+            found.add(op)
     return found
 
 
@@ -115,30 +164,36 @@ def _depth_first(
     return order
 
 
-def find_step(call: GradientCall) -> Step:
-    graph, losses, seeds, results = call.graph, call.losses, call.seeds, call.results
-    first_new, shadows = call.first_new, call.shadows
-    ancestors = ancestry([*losses, *results])
+def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> Step:
+    graph, losses, seeds, shadows = call.graph, call.losses, call.seeds, call.shadows
+    rest, done = (surroundings.rest, surroundings.done) if surroundings else ((), frozenset())
+    ancestors = walk_back([*(tensor.op for tensor in (*losses, *call.results)), *rest])
     place = {op: graphs.creation_index(shadows.calls.get(op, op)) for op in ancestors}
-    ops = sorted(ancestors, key=lambda op: (place[op], graphs.creation_index(op)))
+    # Of several calls, a later one's forward pass may be newer than the first one's gradients.
+    is_old = {op for op in ancestors if place[op] < call.first_new}
+    is_old.update(ancestry(losses) if surroundings else ())
+    ops = [op for op in ancestors if op not in done]
+    ops.sort(key=lambda op: (op not in is_old, place[op], graphs.creation_index(op)))
     number = {op: index for index, op in enumerate(ops)}
-    new = next((i for i, op in enumerate(ops) if place[op] >= first_new), len(ops))
+    new = len(is_old - done)
     dag: nx.DiGraph[int] = nx.DiGraph()
     dag.add_nodes_from(range(len(ops)))
     dag.add_edges_from(
         (number[parent], index)
         for index, op in enumerate(ops)
         for parent in ancestors[op]
-        if parent.type not in ("NextIteration", "RefNextIteration")
+        if parent.type not in ("NextIteration", "RefNextIteration") and parent in number
     )
     starts = [number[seed.op] for seed in seeds if seed.op in number]
-    if graph.building_function:
+    if graph.building_function and not surroundings:
         # tf.function will chain effects in the order they were written. The order here must agree,
         # or a gate could close a cycle.
         stateful = [index for index, op in enumerate(ops) if effects.is_stateful(op.type)]
         dag.add_edges_from(pairwise(stateful))
         starts += [index for index in stateful if index >= new]
     backward = {index for layer in nx.bfs_layers(dag, starts) for index in layer}
+
+    prepared = _prepared_for_updates(dag, backward, {number[op] for op in rest}, ops)
 
     # Backward ops go in the reverse of the order in which what they read was last used.
     last_use = {parent: index for index in range(new) for parent in dag.pred[index]}
@@ -161,14 +216,30 @@ def find_step(call: GradientCall) -> Step:
         return 0, index if index < new else -1
 
     order = list(nx.lexicographical_topological_sort(dag, key=priority))
-    forward = order[: len(order) - len(backward)]
+    forward = [index for index in order if index not in backward and index not in prepared]
+    # What an update prepares, such as a decayed momentum, is put off until the update reads it.
+    before = {ops[i]: [ops[p] for p in dag.pred[i] if p in prepared] for i in backward | prepared}
     return Step(
         graph,
         [ops[index] for index in forward],
-        [ops[index] for index in order[len(forward) :]],
-        frozenset(ops[index] for index in forward if index >= new),
+        parents_first([ops[index] for index in order if index in backward], before),
+        frozenset(ops[index] for index in forward if index >= new).difference(rest),
         losses,
         seeds,
-        results,
+        call.results,
         shadows,
+        surroundings,
     )
+
+
+def _prepared_for_updates(
+    dag: "nx.DiGraph[int]", backward: set[int], rest: set[int], ops: Sequence[tf.Operation]
+) -> set[int]:
+    """The ops round a call that need no gradient, and feed only ops that do."""
+    prepared: set[int] = set()
+    for index in sorted(rest - backward, reverse=True):
+        readers = dag.succ[index]
+        is_read = any(tensor.consumers() for tensor in ops[index].outputs)
+        if is_read and readers and all(r in backward or r in prepared for r in readers):
+            prepared.add(index)
+    return prepared

@@ -1,5 +1,6 @@
 """`largest_batch`: the largest batch that fits, found from plans alone."""
 
+import re
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -7,25 +8,38 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_bytes, parse_options
+from .._analysis import costs
+from .._analysis.contents import callees
+from .._analysis.step import ancestry
+from .._options import (
+    Checkpoints,
+    MemoryBudget,
+    Options,
+    ShapeHints,
+    parse_device_memory,
+    parse_options,
+)
 from .._pipeline.choice import BELOW_FLOOR, BelowFloorError
+from .._pipeline.limits import USABLE, device_total
+from .._pipeline.planning import plans_of
 from .._pipeline.stages import differentiate
 from .._report.plan import Plan, remember
 from .._report.units import format_bytes
-from .._tensorflow import autograph
+from .._tensorflow import autograph, functions
+from .._tensorflow.keras_classes import is_keras
+from .._tensorflow.keras_metrics import named_metrics
 from ..policies import Policy
+from . import switch
 from .tape import stock_tape_gradient
 
-# A heap that is nearly full has no free block left that is large enough. This share trains under a
-# real cap on the CPU allocator, in the `largest-batch` benchmark. A GPU has the same allocator.
-_USABLE = 0.85
 # Where memory does not grow with the batch, the search stops here.
 _LARGEST = 2**24
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 
 @autograph.unconverted
 def largest_batch(
-    loss_fn: Callable[..., Any],
+    loss_fn: Any,
     batch: Any,
     *,
     device_memory: int | str,
@@ -36,22 +50,23 @@ def largest_batch(
 ) -> int:
     """The largest batch whose step, with its weights and inputs, fits in `device_memory`.
 
-    It traces and plans `loss_fn` at several sizes, and runs nothing. The optimizer's state is not
-    seen, so take it off `device_memory`.
+    It traces and plans the step at several sizes, and runs nothing.
 
     Args:
-        loss_fn: `loss_fn(*batch)` is a scalar.
+        loss_fn: A compiled Keras model, whose optimizer and metrics are counted. Or a function for
+            which `loss_fn(*batch)` is a scalar: then take the optimizer's state off the memory.
         batch: Example arguments of any batch size, which is their first axis. Scalars and Python
             values are passed as they are.
-        device_memory: Bytes, or text such as "16GiB".
+        device_memory: Bytes, text such as "16GiB", or "auto".
         checkpoints, memory_budget, policy, shape_hints: As in `gradients`. A budget of 1 asks
             about the plain step.
 
     >>> msg.largest_batch(loss_fn, (x,), device_memory="1GiB") > 100_000
     True
     """
-    total = parse_bytes("device_memory", device_memory)
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints)
+    total = device_total(parse_device_memory(device_memory), costs.device_name(""))
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints, None)
+    is_model = is_keras(loss_fn, "Model") and getattr(loss_fn, "optimizer", None) is not None
     arguments = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
     leaves = tf.nest.flatten(arguments)
     batched = [i for i, leaf in enumerate(leaves) if len(getattr(leaf, "shape", ())) > 0]
@@ -60,32 +75,40 @@ def largest_batch(
             "batch holds no array with a batch axis. Pass one example batch of arrays."
         )
 
-    plans: dict[int, Plan | None] = {}
-
     @tf.function
     @autograph.unconverted
     def step(tensors: list[tf.Tensor]) -> Any:
         fed = dict(zip(batched, tensors, strict=True))
         args = tf.nest.pack_sequence_as(arguments, [fed.get(i, x) for i, x in enumerate(leaves)])
-        with tf.GradientTape() as tape:
-            loss = autograph.converted(loss_fn)(*args)
-        if not tf.is_symbolic_tensor(loss) or loss.shape.rank not in (0, None):
-            raise ValueError(f"loss_fn must return a scalar tensor, not {loss!r}.")
-        stock = partial(stock_tape_gradient, tape, [loss], tape.watched_variables())
-        gradients, plans[tensors[0].shape[0]] = differentiate([loss], [None], stock, options)
-        return loss, gradients
+        return (
+            _train(loss_fn, args, options) if is_model else _differentiate(loss_fn, args, options)
+        )
+
+    plans: dict[int, Plan] = {}
 
     def needs(size: int) -> float:
         specs = [tf.TensorSpec([size, *leaves[i].shape[1:]], leaves[i].dtype) for i in batched]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", f".*{BELOW_FLOOR}")
+        with warnings.catch_warnings(record=True) as said:
+            warnings.filterwarnings("always", f".*{BELOW_FLOOR}")
             try:
-                held = [*specs, *step.get_concrete_function(specs).variables]
+                traced = step.get_concrete_function(specs)
             except BelowFloorError:
                 return float("inf")
-        plan = plans[size]
+        for warning in said:
+            if BELOW_FLOOR not in str(warning.message):
+                warnings.warn(warning.message, stacklevel=4)
+            elif not options.may_grow:
+                return float("inf")
+        if not plans_of(traced.graph):
+            raise ValueError(
+                "The model's train_step takes no gradients that can be planned. It must call "
+                "tf.GradientTape or tf.gradients outside any loop or nested tf.function."
+            )
+        plan = plans[size] = max(plans_of(traced.graph), key=lambda plan: plan.peak_bytes)
+        # The plan may have been made before the optimizer had any state.
+        held = (*specs, *traced.variables)
         resident = sum(t.shape.num_elements() * tf.as_dtype(t.dtype).size for t in held)
-        return float(resident + (plan.peak_bytes if plan else 0) / _USABLE)
+        return float(resident + plan.peak_bytes / USABLE)
 
     size = _search(needs, total, start=max(leaves[batched[0]].shape[0] or 1, 1))
     if not size:
@@ -93,9 +116,46 @@ def largest_batch(
             f"Not even a batch of 1 fits in device_memory={format_bytes(total)} under these "
             "options. Try memory_budget=0, shorter inputs or a smaller model."
         )
-    if plan := plans[size]:
-        remember(plan)
+    remember(plans[size])
     return size
+
+
+def _train(model: Any, batch: tuple[Any, ...], options: Options) -> Any:
+    """The class's own step, whatever `enable` has put on the model."""
+    step = type(model).train_step
+    if isinstance(step, tf.types.experimental.GenericFunction):
+        step = step.python_function
+    with named_metrics, switch.in_this_thread(lambda: options):
+        return autograph.converted(step)(model, batch if batch[1:] else batch[0])
+
+
+def _differentiate(loss_fn: Callable[..., Any], args: tuple[Any, ...], options: Options) -> Any:
+    with tf.GradientTape() as tape:
+        loss = autograph.converted(loss_fn)(*args)
+    if not tf.is_symbolic_tensor(loss) or loss.shape.rank not in (0, None):
+        raise ValueError(f"loss_fn must return a scalar tensor, not {loss!r}.")
+    if _takes_other_gradients(loss.graph, [loss]):
+        raise ValueError(
+            "loss_fn takes gradients that its loss does not depend on, as a whole training step "
+            "does. Pass a function that only computes the loss, or a compiled Keras model."
+        )
+    stock = partial(stock_tape_gradient, tape, [loss], tape.watched_variables())
+    return loss, differentiate([loss], [None], stock, options)[0]
+
+
+def _takes_other_gradients(graph: tf.Graph, results: list[tf.Tensor]) -> bool:
+    ops, needed = graph.get_operations(), ancestry(results, controls=False)
+    made = [op for op in ops if _GRADIENT_SCOPE.search(op.name)]
+    bodies = (functions.function_graph(graph, name) for op in ops for name in callees(op))
+    return (bool(made) and not any(op in needed for op in made)) or any(
+        _takes_other_gradients(body, body.outputs[: _visible(body)]) for body in bodies
+    )
+
+
+def _visible(body: tf.Graph) -> int:
+    """A tape adds a function's intermediate tensors to its outputs."""
+    returned = tf.nest.flatten(body.structured_outputs, expand_composites=True)
+    return sum(part is not None for part in returned)
 
 
 def _search(needs: Callable[[int], float], total: int, start: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._pipeline.stages import differentiate
 from .._tensorflow import autograph, formulas
 from ..policies import Policy
@@ -21,6 +21,7 @@ def gradients(
     memory_budget: MemoryBudget = None,
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
+    device_memory: DeviceMemory = None,
     **kwargs: Any,
 ) -> list[Any]:
     """`tf.gradients`, with a backward pass that recomputes activations to save memory.
@@ -34,7 +35,9 @@ def gradients(
         memory_budget: The most working memory to use, with the least recomputation that fits:
             a share of the plain step's peak (0.5, "50%") or bytes (2**30, "6GiB").
         policy: A function that gives a `CheckpointPolicy`, or None, for a `tf.Operation`.
-        shape_hints: Full shapes for inputs of unknown size, by name or by `tensor.ref()`.
+        shape_hints: Full shapes for inputs of unknown size, by name, dict key or `tensor.ref()`.
+        device_memory: Each device's whole memory, in bytes, as "16GiB" or as "auto". Variables and
+            inputs are taken off it, and the step spends the least time that fits the rest.
 
     >>> @tf.function
     ... def step(x):
@@ -42,7 +45,7 @@ def gradients(
     >>> len(step(x)) == len(model.trainable_variables)
     True
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints)
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
     return rewritten_gradients(formulas.stock_gradients, ys, xs, grad_ys, options, kwargs)
 
 

@@ -6,19 +6,22 @@ import functools
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from .._analysis.checkpoints import reject_keras_tensor
-from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._tensorflow import autograph, functions, keras_classes
 from .._tensorflow.keras_classes import is_keras, keras_package
-from .._tensorflow.patching import Shared
+from .._tensorflow.keras_metrics import named_metrics
+from .._tensorflow.patching import Shared, wrap
 from ..policies import Policy
 from . import switch
 from .fed_sizes import FedSizes
+from .imports import when_imported
 
 Model = TypeVar("Model")
 
@@ -31,6 +34,7 @@ def enable(
     memory_budget: MemoryBudget = None,
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
+    device_memory: DeviceMemory = None,
 ) -> Model:
     """Makes the model's `fit` and `train_on_batch` save memory from the next step, and returns it.
 
@@ -39,12 +43,12 @@ def enable(
 
     >>> history = msg.enable(model).fit(x, x, batch_size=4096, verbose=0)
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints)
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
     _check(model)
     for item in options.checkpoints:
         reject_keras_tensor(item)
     disable(model)
-    _Enabled(model, options).attach()
+    _Enabled(model, lambda: options).attach()
     return model
 
 
@@ -60,6 +64,31 @@ def disable(model: Model) -> Model:
     if enabled:
         enabled.detach()
     return model
+
+
+def follow_every_model(undo: contextlib.ExitStack) -> None:
+    """Gives each model that trains under `patch` what `enable` would: plans for its real sizes."""
+    followed: weakref.WeakSet[_Enabled] = weakref.WeakSet()
+
+    def make_train_function(make: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(model.train_step, "enabled") or model.train_function:
+            return make(model, *args, **kwargs)
+        followed.add(enabled := _Enabled(model, switch.current_options, is_patch=True))
+        enabled.attach(functools.partial(make, model))
+        return model.make_train_function(*args, **kwargs)
+
+    def hook(package: str) -> None:
+        kinds = sys.modules[package].Model.__mro__
+        owner = next(kind for kind in kinds if "make_train_function" in vars(kind))
+        wrap(undo, owner, "make_train_function", make_train_function)
+
+    for package in ("keras", "tf_keras"):
+        when_imported(undo, package, functools.partial(hook, package))
+
+    @undo.callback
+    def release() -> None:
+        for enabled in list(followed):
+            enabled.release()
 
 
 def _check(model: Any) -> None:
@@ -89,26 +118,35 @@ def _override(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> 
 
 
 class _Enabled:
-    def __init__(self, model: Any, options: Options) -> None:
-        self._model, self._options = model, options
+    def __init__(self, model: Any, source: Callable[[], Options], is_patch: bool = False) -> None:
+        self._model, self._source, self._is_patch = model, source, is_patch
+        # A patch's checkpoints are tensors and their names, and never layers.
+        self._options = Options() if is_patch else source()
+        self._is_attached = False
         self._undo = contextlib.ExitStack()
         self._sizes = FedSizes(model)
         self._items: list[Any] = []
+        self._traced: Any = None
         # MirroredStrategy traces each replica in a thread of its own, and interleaves them.
         self._thread = threading.local()
         self._watching = Shared(self._watch_layers)
 
-    def attach(self) -> None:
-        model = self._model
+    def attach(self, stock_make: Callable[..., Any] | None = None) -> None:
+        model, self._is_attached = self._model, True
         step = self._train_step(model.train_step)
         step.enabled = self  # type: ignore[attr-defined]
         _override(self._undo, model, "train_step", step)
-        make = self._make_train_function(model.make_train_function)
+        make = self._make_train_function(stock_make or model.make_train_function)
         _override(self._undo, model, "make_train_function", make)
         self._retrace()
 
-    def detach(self) -> None:
+    def release(self) -> None:
+        """What has been traced stays as it is."""
+        self._is_attached = False
         self._undo.close()
+
+    def detach(self) -> None:
+        self.release()
         self._retrace()
 
     def _retrace(self) -> None:
@@ -117,42 +155,65 @@ class _Enabled:
             self._model.make_train_function(force=True)
 
     def _make_train_function(self, make: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(make)
         def make_train_function(*args: Any, **kwargs: Any) -> Any:
             before = self._model.train_function
             make(*args, **kwargs)
             if self._model.train_function is not before:
-                self._model.train_function = self._sizes.watch(self._model.train_function)
+                self._model.train_function = self._sizes.watch(self._model.train_function, remake)
             return self._model.train_function
+
+        def remake() -> Any:
+            if not self._is_attached:
+                return None
+            watching = self._model.train_function
+            self._traced = None
+            make(force=True)
+            fresh, self._model.train_function = self._model.train_function, watching
+            return fresh
 
         return make_train_function
 
     def _train_step(self, step: Any) -> Callable[..., Any]:
         if isinstance(step, tf.types.experimental.GenericFunction):
-            # Its own traces are cached, with or without the rewrite.
-            inner = self._train_step(step.python_function)
-            traced: Callable[..., Any] = tf.function(
-                inner, jit_compile=functions.is_jit_compiled(step), reduce_retracing=True
+            # Its own traces are cached, with or without the rewrite, and whatever their sizes.
+            inner, is_compiled = (
+                self._train_step(step.python_function),
+                functions.is_jit_compiled(step),
             )
+
+            @autograph.unconverted
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                if self._traced is None:
+                    self._traced = tf.function(
+                        inner, jit_compile=is_compiled, reduce_retracing=True
+                    )
+                return self._traced(*args, **kwargs)
+
             return traced
 
         @autograph.unconverted
         def train_step(data: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_patch and not self._is_attached:
+                return autograph.converted(step)(data, *args, **kwargs)
             self._thread.outputs, asked = [], []
 
             def source() -> Options:
                 asked.append(True)
-                hints = self._sizes.hints(data, self._options.shape_hints)
+                options = self._source()
                 return dataclasses.replace(
-                    self._options, checkpoints=self._checkpoints(), shape_hints=hints
+                    options,
+                    checkpoints=options.checkpoints if self._is_patch else self._checkpoints(),
+                    shape_hints=self._sizes.hints(data, options.shape_hints),
+                    is_training=self._is_patch or self._sizes.has_trained,
+                    is_followed=self._sizes.is_following,
                 )
 
             try:
-                with self._watching, switch.in_this_thread(source):
+                with self._watching, named_metrics, switch.in_this_thread(source):
                     result = autograph.converted(step)(data, *args, **kwargs)
             finally:
                 del self._thread.outputs
-            if not asked:
+            if not asked and not self._is_patch:
                 warnings.warn(
                     f"enable had no effect on {self._model.name!r}: tracing its train_step called "
                     "neither tf.GradientTape nor tf.gradients. If a tf.function traced earlier "

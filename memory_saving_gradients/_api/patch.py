@@ -2,11 +2,14 @@
 
 import contextlib
 
-from .._options import Checkpoints, MemoryBudget, ShapeHints, parse_options
+from .._options import Checkpoints, DeviceMemory, MemoryBudget, ShapeHints, parse_options
 from .._tensorflow import autograph
+from .._tensorflow.patching import Shared
 from ..policies import Policy
 from . import switch
+from .keras import follow_every_model
 
+_models = Shared(follow_every_model)
 # A patch stays on until it is undone, even if the user lets go of its handle.
 _live: set["Patch"] = set()
 
@@ -17,6 +20,7 @@ class Patch:
     def __init__(self, source: switch.Source) -> None:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(switch.everywhere(source))
+        self._stack.enter_context(_models)
         _live.add(self)
 
     def undo(self) -> None:
@@ -38,6 +42,7 @@ def patch(
     memory_budget: MemoryBudget = None,
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
+    device_memory: DeviceMemory = None,
 ) -> Patch:
     """Makes `tf.gradients`, the v1 optimizers, `tf.GradientTape` and Keras's `fit` save memory.
 
@@ -47,5 +52,5 @@ def patch(
     >>> with msg.patch(memory_budget="50%"):
     ...     history = model.fit(x, x, batch_size=4096, verbose=0)
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints)
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
     return Patch(lambda: options)

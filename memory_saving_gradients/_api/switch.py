@@ -49,6 +49,11 @@ def in_this_thread(source: Source) -> Iterator[None]:
         _thread.source = outer
 
 
+def current_options() -> Options:
+    """Those of the newest patch."""
+    return _everywhere[-1]()
+
+
 def _current() -> Source | None:
     # A gradient formula that takes gradients itself is part of the rewrite already under way.
     return None if is_differentiating() else _thread.source or next(reversed(_everywhere), None)

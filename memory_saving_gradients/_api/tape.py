@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._options import Checkpoints, MemoryBudget, Options, ShapeHints, parse_options
+from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._pipeline.stages import differentiate
 from .._tensorflow import autograph
 from .._tensorflow.differentiation import differentiated_parts
@@ -42,12 +42,13 @@ class GradientTape(tf.GradientTape):
         memory_budget: MemoryBudget = None,
         policy: Policy | None = None,
         shape_hints: ShapeHints = None,
+        device_memory: DeviceMemory = None,
     ) -> None:
         super().__init__(persistent, watch_accessed_variables)
         # The tensors do not exist yet, so the user may go on filling a list while recording.
-        self._given = checkpoints, memory_budget, policy, shape_hints
+        self._given = checkpoints, memory_budget, policy, shape_hints, device_memory
         is_unfilled = isinstance(checkpoints, list) and not checkpoints
-        parse_options("auto" if is_unfilled else checkpoints, memory_budget, policy, shape_hints)
+        parse_options("auto" if is_unfilled else checkpoints, *self._given[1:])
 
     @autograph.unconverted
     def gradient(

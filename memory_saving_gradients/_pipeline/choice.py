@@ -1,19 +1,17 @@
 """Picks the schedule that the options ask for, or says why the graph is best left alone."""
 
-import logging
-import warnings
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 from .._analysis import recomputable
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import Extraction
-from .._options import Budget, Options
+from .._options import Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
 from .._report.units import format_bytes
 from ..policies import _label
-
-logger = logging.getLogger("memory_saving_gradients")
+from .limits import Limit
 
 # Plans aim this far under a budget. On the benchmark models on a CPU, the allocator rounds kept
 # tensors up by a few percent, and the plain peak that a share is taken of is as much too high.
@@ -34,52 +32,72 @@ class BelowFloorError(ValueError):
     pass
 
 
+@dataclass
+class Choice:
+    schedule: Schedule
+    notes: list[str] = field(default_factory=list)
+    complaints: list[str] = field(default_factory=list)
+    """Notes that are also logged as warnings."""
+    warning: str | None = None
+    error: str | None = None
+    """Raised once it is known that planning the whole step cannot help."""
+
+    @property
+    def is_below_floor(self) -> bool:
+        return bool(self.warning or self.error)
+
+
 def choose(
-    extraction: Extraction, selection: Selection, options: Options, plain: Schedule
-) -> tuple[Schedule, list[str]]:
-    """The schedule to run, which is `plain` itself if the graph is best left alone, and why."""
-    problem, budget = extraction.problem, options.budget
+    extraction: Extraction,
+    selection: Selection,
+    options: Options,
+    plain: Schedule,
+    limit: Limit | None,
+) -> Choice:
+    """Its schedule is `plain` itself if the graph is best left alone."""
+    problem = extraction.problem
     forced = problem.least.any()
-    if budget is not None:
-        limit = budget.in_bytes(plain.peak)
-        if plain.peak <= limit and not forced:
-            return plain, ["Nothing is recomputed: the plain step fits the budget."]
-        trace = search.within_budget(problem, limit * _SAFETY - problem.slack)
-        chosen = ordering.schedule(trace, limit * _SAFETY)
-        if chosen.peak > limit and budget.amount:
-            floor = chosen.peak if forced else min(chosen.peak, plain.peak)
-            _report_floor(budget, floor, plain.peak, selection, options)
+    if limit is not None:
+        if plain.peak <= limit.bytes * (1 if limit.is_share else _SAFETY) and not forced:
+            return Choice(plain, ["Nothing is recomputed: the plain step fits the budget."])
+        trace = search.within_budget(problem, limit.bytes * _SAFETY - problem.slack)
+        choice = Choice(ordering.schedule(trace, limit.bytes * _SAFETY))
+        floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)
+        if floor > limit.bytes and not (limit.is_share and not limit.bytes):
+            _report_floor(choice, limit, floor, plain.peak, extraction, selection, options)
     elif selection.is_automatic:
-        chosen = ordering.schedule(search.lowest_peak(problem), 0)
+        choice = Choice(ordering.schedule(search.lowest_peak(problem), 0))
     elif selection.tensors:
-        chosen = ordering.schedule(search.between_checkpoints(problem), 0)
+        choice = Choice(ordering.schedule(search.between_checkpoints(problem), 0))
     else:
-        chosen = plain
-    if forced or (budget and chosen.peak < plain.peak):
-        return chosen, []
-    if chosen.peak >= plain.peak or not len(chosen.trace.copied):
-        chosen, outcome = plain, "Nothing is recomputed"
-    elif chosen.peak > _DISAPPOINTING * plain.peak:
+        choice = Choice(plain)
+    peak = choice.schedule.peak
+    if forced or (limit and peak < plain.peak):
+        return choice
+    # In a whole step, order alone can lower the peak.
+    is_idle = not len(choice.schedule.trace.copied) and peak > _DISAPPOINTING * plain.peak
+    if peak >= plain.peak or is_idle:
+        choice.schedule, outcome = plain, "Nothing is recomputed"
+    elif peak > _DISAPPOINTING * plain.peak:
         outcome = "Little is saved"
     else:
-        return chosen, []
-    reason = f"{outcome}: {_why_not(extraction, selection, chosen)}."
-    logger.warning("%s See print(memory_saving_gradients.last_plan()).", reason)
-    return chosen, [reason]
+        return choice
+    if limit is None or plain.peak > limit.bytes:
+        choice.complaints.append(f"{outcome}: {_why_not(extraction, selection, choice.schedule)}.")
+    return choice
 
 
-def warn_of_poor_marks(chosen: Schedule, unmarked: Extraction, selection: Selection) -> list[str]:
+def note_poor_marks(choice: Choice, unmarked: Extraction, selection: Selection) -> None:
     """Any mark in the model, even a library's stray one, turns the default's own choice off."""
+    chosen = choice.schedule
     lowest = ordering.schedule(search.lowest_peak(unmarked.problem), 0).peak
     if chosen.peak <= _POOR_MARKS * lowest:
-        return []
-    note = (
+        return
+    choice.complaints.append(
         f"The default follows the marks, such as {selection.tensors[0].name!r}, which leave a peak "
         f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs '
         f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
     )
-    logger.warning("%s", note)
-    return [note]
 
 
 def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> str:
@@ -117,20 +135,32 @@ def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> 
 
 
 def _report_floor(
-    budget: Budget, floor: int, plain: int, selection: Selection, options: Options
+    choice: Choice,
+    limit: Limit,
+    floor: int,
+    plain: int,
+    extraction: Extraction,
+    selection: Selection,
+    options: Options,
 ) -> None:
     binding = [f"the policy {_label(options.policy)}"] if options.policy else []
     if selection.strategy == "speed":
         binding.append('checkpoints="speed"')
     if selection.tensors:
         binding.append("the given checkpoints")
-    asked = f"{budget.amount:g}" if budget.is_share else format_bytes(budget.amount)
     message = (
-        f"memory_budget={asked} {BELOW_FLOOR}"
+        f"{limit.asked} {BELOW_FLOOR}"
         f"{' under ' + ' and '.join(binding) if binding else ''}: {format_bytes(floor)} "
         f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
     )
     ways = f"Raise the budget{', keep less' if binding else ''} or use a smaller batch."
-    if not budget.is_share:
-        raise BelowFloorError(f"{message} {ways}")
-    warnings.warn(f"{message} The floor's plan is used. {ways}", stacklevel=2)
+    # An estimate of a kernel's own memory is too rough to refuse a step by.
+    certain = floor - max((op.workspace for op in extraction.problem.ops), default=0)
+    if not limit.is_strict or limit.bytes >= certain:
+        choice.warning = f"{message} The floor's plan is used. {ways}"
+        return
+    choice.error = f"{message} {ways}"
+    # Updates may yet free the gradients early. Nothing else about the whole step lowers a floor.
+    freed = sum(extraction.problem.sizes[tensor] for tensor in extraction.problem.results)
+    if limit.bytes < certain - freed:
+        raise BelowFloorError(choice.error)

@@ -1,7 +1,7 @@
 """Puts a schedule into names and numbers, for the report."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -9,22 +9,24 @@ import tensorflow as tf
 from .._analysis import contents, costs
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import TOO_SMALL, Extraction
+from .._analysis.resident import Resident
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.units import format_bytes
-from .._tensorflow import graphs, op_types
+from .choice import Choice
 
 
 def describe(
     extraction: Extraction,
     selection: Selection,
     plain: Schedule,
-    chosen: Schedule,
-    notes: Sequence[str],
+    choice: Choice,
+    held: Mapping[str, Resident],
 ) -> Plan:
+    chosen, notes = choice.schedule, [*choice.notes, *choice.complaints]
     problem, trace = extraction.problem, chosen.trace
     copied = [op for op in trace.copied.tolist() if not problem.ops[op].early]
     starts = _starting_points(extraction, trace) if copied else []
@@ -32,10 +34,13 @@ def describe(
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
     total = sum(op.cost for op in problem.ops)
+    there = held.get(extraction.devices[fullest], Resident())
     details = Details(
         strategy=selection.strategy,
         extra_compute=sum(problem.ops[op].cost for op in copied) / total if total else 0.0,
-        variable_bytes=_variable_bytes(extraction),
+        variable_bytes=there.weights,
+        state_bytes=there.state,
+        input_bytes=there.inputs,
         checkpoints=tuple(_info(extraction, t, "checkpoint") for t in checkpoints.values()),
         checkpoint_ops=_allocators(extraction, trace, numbers),
         assumed=tuple(extraction.shapes.assumed.items()),
@@ -118,20 +123,6 @@ def _info(extraction: Extraction, tensor: tf.Tensor, role: str) -> TensorInfo:
 def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
     seconds = np.cumsum([schedule.trace.problem.ops[op].cost for op in schedule.trace.ticks])
     return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
-
-
-def _variable_bytes(extraction: Extraction) -> int:
-    """Counts handles and not reads, which a lookup lacks and a loop hides."""
-    step = extraction.step
-    passed = (tensor.op for call in set(step.shadows.calls.values()) for tensor in call.inputs)
-    sources = {op for op in (*step.forward, *passed) if op.type in op_types.SOURCES}
-    return sum(
-        graphs.bytes_behind(tensor)
-        if tensor.dtype == tf.resource
-        else extraction.shapes.bytes(tensor)
-        for tensor in (op.outputs[0] for op in sources)
-        if tensor.dtype == tf.resource or graphs.is_reference(tensor.dtype)
-    )
 
 
 def _caveats(extraction: Extraction, trace: Trace) -> list[str]:

@@ -8,23 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
-import memory_saving_gradients as settings
-
-from .._analysis.checkpoints import Selection, select
-from .._analysis.extract import extract
-from .._analysis.folding import folded
-from .._analysis.shapes import Shapes, infer_shapes, resolve_hints
-from .._analysis.step import GradientCall, Step, find_step, tensors_in
+from .._analysis.checkpoints import select
+from .._analysis.shapes import infer_shapes, resolve_hints
+from .._analysis.step import GradientCall, find_step, tensors_in
 from .._options import Options
-from .._planner import ordering
-from .._planner.simulator import simulate
-from .._report.plan import Plan, remember
+from .._report.plan import Plan
 from .._tensorflow import autograph, graphs
 from .._transforms.calls import opened_calls
-from .._transforms.edits import Edits
-from .._transforms.rewrite import rewrite
-from .choice import choose, warn_of_poor_marks
-from .describe import describe
+from .planning import plan_and_rewrite, publish
+from .whole_step import PlannedCall, finish_later
 
 logger = logging.getLogger("memory_saving_gradients")
 
@@ -79,25 +71,12 @@ def differentiate(
         for transformation in TRANSFORMATIONS:
             stack.enter_context(transformation(call))
         step = find_step(call)
-        may_grow = options.budget is None or options.budget.is_share
-        shapes = infer_shapes(step, hints, may_grow)
-        plan = _plan_and_rewrite(step, shapes, selection.of(call.checkpoints), options)
-    _publish(plan)
-    return call.gradients, plan
-
-
-def _plan_and_rewrite(step: Step, shapes: Shapes, selection: Selection, options: Options) -> Plan:
-    least = settings.MIN_CHECKPOINT_NODE_SIZE
-    extraction = extract(step, shapes, selection, options, least)
-    plain = ordering.unordered(simulate(folded(extraction), 0 * extraction.problem.most))
-    chosen, notes = choose(extraction, selection, options, plain)
-    if options.checkpoints == "auto" and selection.tensors and options.budget is None:
-        unmarked = extract(step, shapes, Selection("memory"), options, least)
-        notes += warn_of_poor_marks(chosen, unmarked, selection)
-    with Edits() as edits:
-        if chosen is not plain:
-            rewrite(extraction, chosen, edits)
-        return describe(extraction, selection, plain, chosen, notes)
+        shapes = infer_shapes(step, hints, options.may_grow)
+        selection = selection.of(call.checkpoints)
+        outcome = plan_and_rewrite(step, shapes, selection, options, [options])
+    finish_later(PlannedCall(call, selection, hints, options, outcome))
+    publish(outcome.plan)
+    return call.gradients, outcome.plan
 
 
 def _seed(loss: Any, gradient: Any) -> Any:
@@ -107,9 +86,3 @@ def _seed(loss: Any, gradient: Any) -> Any:
     if tf.is_symbolic_tensor(loss) and loss.dtype.is_floating:
         return tf.identity(tf.ones_like(loss))
     return None
-
-
-def _publish(plan: Plan) -> None:
-    remember(plan)
-    # Warnings are the one level that shows without any set-up, which is what the flag promises.
-    logger.log(logging.WARNING if settings.DEBUG_LOGGING else logging.INFO, "%s", plan)

@@ -134,7 +134,10 @@ class _Orderer:
             held += sum(
                 [self._size[b] for b in self._trace.reads[earlier] if self._death[b] <= freed]
             )
-            if held and alone + together + held > self._limit and op.orderable and other.orderable:
+            # On a busy machine a thread can stall for any time, so none may leave the window open.
+            is_last_chance = self._gated and tick - earlier == _LAG
+            is_too_much = is_last_chance or alone + together + held > self._limit
+            if held and is_too_much and op.orderable and other.orderable:
                 laggards.append(earlier)
                 open_ticks &= ~self._known_over(tick, [earlier])
             else:

@@ -31,6 +31,8 @@ class Op:
     """Scales the cost in the planner's eyes, for a policy's preferences."""
     scratch: int = 0
     """Bytes that the kernel holds only while it runs."""
+    workspace: int = 0
+    """The part of `scratch` that was found by measuring, and may differ on another machine."""
     device: int = 0
     in_place: bool = False
     """Whether the first output may take over the buffer of an input that nothing else needs."""

@@ -32,6 +32,8 @@ class Details:
     at_peak: tuple[TensorInfo, ...]
     timelines: tuple[Timeline, Timeline]
     notes: tuple[str, ...]
+    state_bytes: int = 0
+    input_bytes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,16 +58,26 @@ class Plan(Viewable):
     """The names of the ops that run again."""
     _details: Details
 
+    @property
+    def resident_bytes(self) -> int:
+        """The weights, optimizer state and inputs that the fullest device holds beside the peak."""
+        return self._details.variable_bytes + self._details.state_bytes + self._details.input_bytes
+
     def __str__(self) -> str:
         details = self._details
         ratio = self.plain_peak_bytes / self.peak_bytes if self.peak_bytes else 1
         devices = [f"{name}  {_change(*peaks)}" for name, peaks in self.devices.items()]
         assumed = ", ".join(f"{name} {list(shape)}" for name, shape in details.assumed)
         stuck = [f"{format_bytes(size):>10}  {reason}" for reason, size in details.stuck]
+        variables = details.variable_bytes + details.state_bytes
         kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
         lines = [
             f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} "
-            f"({ratio:.1f}x less), beside {format_bytes(details.variable_bytes)} of variables",
+            f"({ratio:.1f}x less), beside {format_bytes(variables)} of variables",
+            f"Total: {format_bytes(self.resident_bytes + self.peak_bytes)} = weights "
+            f"{format_bytes(details.variable_bytes)} + optimizer state "
+            f"{format_bytes(details.state_bytes)} + inputs "
+            f"{format_bytes(details.input_bytes)} + peak",
             *text.section("By device", devices if devices[1:] else [], 4),
             f"Extra compute: {details.extra_compute:.0%} of the step, {len(self.recomputed)} ops "
             f"recomputed (checkpoints: {details.strategy})",

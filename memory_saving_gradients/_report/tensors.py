@@ -1,5 +1,6 @@
 """The records that plans and profiles share."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +23,10 @@ class TensorInfo:
     @property
     def layer(self) -> str:
         """The name scope that the op was made in."""
-        return self.op.rpartition("/")[0]
+        # Grappler puts the ops that it rewrites under names of its own.
+        return re.sub(
+            r"(^|/)(\w+Optimizer|ConstantFolding)\b", "", self.op.rpartition("/")[0]
+        ).lstrip("/")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A graph's library of functions, and the ops that call them."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -73,6 +73,26 @@ def _traced_function(call: tf.Operation) -> Any:
     """What builds the call's gradient. A call that was made as a raw op has none."""
     gradient = call._gradient_function
     return gradient.__self__ if inspect.ismethod(gradient) else None
+
+
+def will_finish(graph: tf.Graph) -> bool:
+    """Whether the graph is a function that is being traced, with its effects put in order."""
+    return bool(graph.building_function and graph._add_control_dependencies)
+
+
+def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
+    """Calls back once such a function has all its ops and edges, unless tracing fails.
+
+    Listing its effects is the last thing that tracing does. TensorFlow's own exit callbacks also
+    fire on errors, and whenever a replica's thread lets go of the graph.
+    """
+
+    class Effects(list[tf.Operation]):
+        def extend(self, effects: Iterable[tf.Operation]) -> None:
+            graph.control_outputs = [*self, *effects]
+            callback()
+
+    graph.control_outputs = Effects(graph.control_outputs)
 
 
 def is_compiled(attributes: Any) -> bool:

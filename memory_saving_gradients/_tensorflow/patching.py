@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .autograph import unconverted
+from .autograph import standing_in_for
 
 
 class Shared:
@@ -32,7 +32,7 @@ def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..
     """Until `undo` closes, a call of `owner.name` goes to `wrapper(original, ...)`."""
     original = getattr(owner, name)
 
-    @unconverted
+    @standing_in_for(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

@@ -1,7 +1,10 @@
 """What the native runtime reports."""
 
+import functools
+import os
 from typing import Any
 
+from tensorflow.python.client import device_lib
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -12,3 +15,15 @@ def uses_onednn() -> bool:
 
 def parse_trace(data: bytes) -> Any:
     return xplane_pb2.XSpace.FromString(data)
+
+
+@functools.cache
+def memory_limit(device: str) -> int:
+    """The most that TensorFlow will allocate on a device such as "/gpu:0"."""
+    kind, _, index = device.rpartition("/")[2].partition(":")
+    if kind != "cpu":
+        name = f"/device:{kind.upper()}:{index}"
+        return int(next(d.memory_limit for d in device_lib.list_local_devices() if d.name == name))
+    # For a CPU, TensorFlow reports a nominal 256 MiB.
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(physical, int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", physical)) * 2**20)

@@ -146,3 +146,18 @@ def test_largest_batch_takes_nested_batches_and_counts_the_weights():
         msg.largest_batch(loss, batch, device_memory=16)
     with pytest.raises(ValueError, match="scalar"):
         msg.largest_batch(lambda x: x * 2, [data(2)], device_memory="1GB")
+
+
+@pytest.mark.parametrize("trace", [lambda step: step, tf.function], ids=["python", "traced"])
+def test_largest_batch_refuses_a_whole_step_and_takes_a_loss_with_gradients_in_it(trace):
+    ws = weights(4)
+
+    def step(x):
+        loss = loss_of(chain(x, ws))
+        ws[0].assign_sub(tf.gradients(loss, ws)[0])
+        return loss
+
+    with pytest.raises(ValueError, match="only computes the loss"):
+        msg.largest_batch(trace(step), [data(8)], device_memory="8MiB")
+    penalty = trace(lambda x: loss_of(tf.gradients(chain(x, ws), x)[0]))
+    assert 1000 < msg.largest_batch(penalty, [data(8)], device_memory="8MiB") < 10_000

@@ -1,0 +1,57 @@
+"""What a device holds before a step starts, and so what is left of it for working memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from .._tensorflow import graphs, op_types
+from . import costs
+from .shapes import Shapes
+from .step import Step, ancestry
+
+
+@dataclass
+class Resident:
+    weights: int = 0
+    """The variables that the losses read."""
+    state: int = 0
+    """The others: mostly the optimizer's."""
+    inputs: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.state + self.inputs
+
+
+def resident(step: Step, shapes: Shapes) -> dict[str, Resident]:
+    """By device. Counts handles and not reads, which a lookup lacks and a loop hides."""
+    graph, calls = step.graph, set(step.shadows.calls.values())
+    read = ancestry([*step.losses, *(tensor for call in calls for tensor in call.inputs)], False)
+    captures = graph.captures if graph.building_function else ()
+    homes = {inner.op: outer.device for outer, inner in captures}
+    devices: dict[str, Resident] = defaultdict(Resident)
+    for op in _sources(graph.get_operations()):
+        tensor, device = op.outputs[0], devices[costs.device_name(homes.get(op) or op.device)]
+        is_variable = tensor.dtype == tf.resource or graphs.is_reference(tensor.dtype)
+        if tensor.dtype == tf.resource:
+            size = graphs.bytes_behind(tensor)
+        else:
+            size = shapes.bytes(tensor) if op in shapes else _static_bytes(tensor)
+        if not is_variable:
+            device.inputs += size
+        elif op in read:
+            device.weights += size
+        else:
+            device.state += size
+    return dict(devices)
+
+
+def _sources(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+    kinds = op_types.SOURCES - {"Const", "HostConst", "PlaceholderWithDefault", "ReadVariableOp"}
+    return [op for op in ops if op.type in kinds]
+
+
+def _static_bytes(tensor: tf.Tensor) -> int:
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)

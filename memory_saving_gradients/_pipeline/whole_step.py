@@ -1,0 +1,175 @@
+"""Plans again once a function has all its ops: metrics, updates, and every gradient call."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import tensorflow as tf
+
+from .._analysis import effects, whole_step
+from .._analysis.checkpoints import Selection
+from .._analysis.resident import resident
+from .._analysis.shapes import Shape, infer_shapes
+from .._analysis.step import GradientCall, ancestry, find_step
+from .._analysis.xla import needs_data_gates
+from .._options import Options
+from .._report.units import format_bytes
+from .._tensorflow import functions, graphs, op_types
+from .._transforms import phases
+from .._transforms.edits import Edits
+from .._transforms.size_check import warn_when_outgrown
+from .limits import tightest_limit
+from .planning import Outcome, plan_and_rewrite, plans_of, publish
+
+# Planning again doubles the time to build, so it is skipped where the rest of the function touches
+# less than this share of the peak. A budget's margin covers that much.
+_NEGLIGIBLE = 0.03
+
+
+@dataclass(eq=False)
+class PlannedCall:
+    call: GradientCall
+    selection: Selection
+    hints: dict[str, Shape]
+    options: Options
+    outcome: Outcome
+    is_replicated: bool = field(default_factory=lambda: _replicas() > 1)
+
+
+def _replicas() -> int:
+    return int(tf.distribute.get_strategy().num_replicas_in_sync)
+
+
+def finish_later(planned: PlannedCall) -> None:
+    """A v1 graph is never finished, so there the call's own plan is final."""
+    graph = planned.call.graph
+    plans_of(graph).append(planned.outcome.plan)
+    if not functions.will_finish(graph):
+        with planned.outcome.edits:
+            planned.outcome.announce()
+        return
+    calls: list[PlannedCall] = graphs.attached(graph, "calls", list)
+    if not calls:
+        functions.when_traced(graph, partial(_finish, calls))
+    calls.append(planned)
+
+
+def _finish(pending: list[PlannedCall]) -> None:
+    calls, graph = list(pending), pending[0].call.graph
+    pending.clear()
+    live = whole_step.live_ops(graph)
+    running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
+    by_call = {id(planned.call): planned for planned in running}
+    outer = [by_call[id(call)] for call in whole_step.outermost([c.call for c in running])]
+    with graph.as_default():
+        outcomes = _replanned(outer, live) if outer else []
+        if outcomes:
+            plans_of(graph)[:] = [outcome.plan for outcome in outcomes]
+            for outcome in sorted(outcomes, key=lambda outcome: outcome.plan.peak_bytes):
+                publish(outcome.plan)
+        else:
+            outcomes = [planned.outcome for planned in calls]
+        for outcome in outcomes:
+            outcome.announce()
+        if not all(planned.options.is_followed for planned in calls):
+            _watch_sizes(outcomes)
+
+
+def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]:
+    """New plans for the calls, or none if their own stand."""
+    graph, every = calls[0].call.graph, [planned.options for planned in calls]
+    if any(planned.call.shadows.calls for planned in calls):
+        _check_together(calls, "it calls another tf.function")
+        return []
+    if needs_data_gates(graph) or any(planned.is_replicated for planned in calls):
+        # XLA takes no order from us, and replicas must not wait for each other. What is new for
+        # them is the optimizer's state.
+        is_new = any(options.device_memory for options in every)
+        return [_alone(planned) for planned in calls] if is_new else []
+    if len(calls) == 1 and not _is_worth_it(calls[0], live):
+        return []
+    grouped = whole_step.groups([planned.call for planned in calls])
+    by_call = {id(planned.call): planned for planned in calls}
+    members = [[by_call[id(call)] for call in group] for group in grouped or ()]
+    rules = [{(p.selection.strategy, id(p.options.policy)) for p in group} for group in members]
+    if grouped is None or any(len(rule) > 1 for rule in rules):
+        _check_together(
+            calls, "its calls share a forward pass across an update, or differ in rules"
+        )
+        return []
+
+    for planned in reversed(calls):
+        planned.outcome.edits.undo()
+    edits = Edits()
+    phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
+    outcomes: list[Outcome] = []
+    for phase, group in zip(whole_step.phases(grouped), members, strict=True):
+        call = GradientCall.joined(phase.calls)
+        step = find_step(call, phase.surroundings)
+        hints = {name: shape for planned in calls for name, shape in planned.hints.items()}
+        shapes = infer_shapes(step, hints, all(options.may_grow for options in every))
+        options = next((p.options for p in group if p.options.has_limit), group[0].options)
+        # As a step, it was never refused. So only a call that would have been is an error now.
+        strict = [replace(p.options, is_training=not p.outcome.choice.error) for p in calls]
+        selection = group[0].selection.of(call.checkpoints)
+        outcomes.append(plan_and_rewrite(step, shapes, selection, options, strict))
+        if outcomes[:-1]:
+            phases.run_after(outcomes[-2].extraction, outcomes[-1].extraction, edits)
+    return outcomes
+
+
+def _alone(planned: PlannedCall) -> Outcome:
+    planned.outcome.edits.undo()
+    step, shapes = planned.outcome.extraction.step, planned.outcome.extraction.shapes
+    return plan_and_rewrite(step, shapes, planned.selection, planned.options, [planned.options])
+
+
+def _is_worth_it(planned: PlannedCall, live: whole_step.Live) -> bool:
+    if planned.options.device_memory:
+        return True
+    step, shapes = planned.outcome.extraction.step, planned.outcome.extraction.shapes
+    known = ancestry([*step.losses, *step.results])
+    touched = {
+        (tensor.op, tensor.value_index): tensor
+        for op in live
+        if op not in known and op.type not in op_types.VIEWS | op_types.SOURCES | op_types.SHAPES
+        for tensor in (*op.inputs, *op.outputs)
+        if effects.is_data(tensor.dtype)
+    }
+    sizes = (
+        shapes.bytes(t) if t.op in shapes else (t.shape.num_elements() or 0) * t.dtype.size
+        for t in touched.values()
+    )
+    # An op with an open shape is as large as what it was made from, which a view may hide.
+    viewed = (
+        shapes.bytes(base)
+        for base in map(effects.viewed, touched.values())
+        if base.op in shapes and (base.op, base.value_index) not in touched
+    )
+    return sum(sizes) + sum(viewed) > _NEGLIGIBLE * planned.outcome.plan.peak_bytes
+
+
+def _check_together(calls: Sequence[PlannedCall], reason: str) -> None:
+    """Each call keeps its own plan. Says so if their sum may break a limit in bytes."""
+    fullest = max((planned.outcome for planned in calls), key=lambda o: o.plan.peak_bytes)
+    extraction, every = fullest.extraction, [planned.options for planned in calls]
+    held = resident(extraction.step, extraction.shapes)
+    limit = tightest_limit(every, fullest.plan.plain_peak_bytes, held, extraction.devices)
+    total = sum(planned.outcome.plan.peak_bytes for planned in calls)
+    if limit and not limit.is_share and total > limit.bytes and not fullest.choice.is_below_floor:
+        warnings.warn(
+            f"{limit.asked} may be below this step's floor. The step cannot be planned as a whole, "
+            f"since {reason}, and its calls' peaks add up to {format_bytes(total)}. Give each call "
+            "its part as a memory_budget, or take them in separate tf.functions.",
+            stacklevel=2,
+        )
+
+
+def _watch_sizes(outcomes: Sequence[Outcome]) -> None:
+    for outcome in outcomes:
+        limit, extraction = outcome.limit, outcome.extraction
+        if limit and not limit.is_share and not needs_data_gates(extraction.step.graph):
+            room = limit.bytes / max(outcome.plan.peak_bytes, 1)
+            warn_when_outgrown(extraction.step.graph, extraction.shapes.assumed, room, limit.asked)
+            return

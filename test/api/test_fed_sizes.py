@@ -1,0 +1,92 @@
+"""Plans follow the sizes that `fit` is fed."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from allocator import working_memory
+from support import WIDTH, assert_same, data
+
+import memory_saving_gradients as msg
+from benchmarks.measure import MIB
+
+LENGTHS = [*range(16, 48, 2), 256, 20]
+
+
+def padded(k):
+    k.utils.set_random_seed(0)
+    layers = [k.layers.Dense(WIDTH, "tanh", False, "orthogonal") for _ in range(20)]
+    model = k.Sequential([k.Input((None, WIDTH)), *layers])
+    model.compile(k.optimizers.SGD(0.5), "mse")
+    return model
+
+
+def growing():
+    rows = tf.constant(data(16 * 256))
+    batches = tf.data.Dataset.from_tensor_slices(LENGTHS)
+    return batches.map(
+        lambda n: (tf.reshape(rows[: 16 * n], (16, n, WIDTH)), tf.zeros((16, n, WIDTH)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("k", "way"),
+    [
+        (keras, "enable"),
+        (tf_keras, "patch"),
+        (tf_keras, "two at a time"),
+        (keras, "replicas"),
+        (tf_keras, "replicas"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_budget_holds_as_batches_grow_with_few_traces_and_none_lost(k, way, mirrored):
+    results, plans = [], set()
+    replicas = 2 if way == "replicas" else 1
+    budget = 8 * MIB // replicas
+    note = k.callbacks.LambdaCallback(on_batch_end=lambda *_: plans.add(msg.last_plan()))
+    for ours in (False, True):
+        with mirrored.scope() if way == "replicas" else contextlib.nullcontext():
+            model = padded(k)
+            if way == "two at a time":
+                model.compile(k.optimizers.SGD(0.5), "mse", steps_per_execution=2)
+        with (
+            msg.patch(memory_budget=budget) if ours and way == "patch" else contextlib.nullcontext()
+        ):
+            if ours and way != "patch":
+                msg.enable(model, memory_budget=budget)
+            model.fit(growing(), verbose=0, callbacks=[note] if ours else [])
+        results.append(model.get_weights())
+        last = growing().skip(len(LENGTHS) - 2)
+        results.append(working_memory(lambda m=model, last=last: m.fit(last, verbose=0), runs=3))
+    expected, plain_peak, trained, peak = results
+    assert_same(trained, expected, tolerance=1e-4)
+    # The dataset makes its batches, of 1 MiB, inside the count.
+    assert peak <= 8 * MIB + 2 * MIB < plain_peak
+    assert 2 <= len(plans) <= 7
+    assert ("train_step" in vars(model)) == (way != "patch")
+
+
+def test_a_budget_that_a_later_batch_cannot_meet_warns_and_training_goes_on():
+    model = msg.enable(padded(keras), memory_budget="1MiB")
+    with pytest.warns(UserWarning, match="below this step's floor"):
+        model.fit(growing().take(1).concatenate(growing().skip(16)), verbose=0, shuffle=False)
+    assert model.optimizer.iterations == 3
+
+
+def test_hints_may_name_the_keys_of_a_dict():
+    class Keyed(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, batch):
+            return self.dense(batch["rows"]) + batch["bias"]
+
+    model = msg.enable(Keyed(), shape_hints={"rows": (7777, WIDTH), "bias": (7777, 1)})
+    model.compile("sgd", "mse")
+    model.fit({"rows": data(5), "bias": np.ones((5, 1), "f4")}, np.ones((5, 1)), 3, verbose=0)
+    assert f"[7777, {WIDTH}]" in str(msg.last_plan())
