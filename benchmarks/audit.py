@@ -43,7 +43,7 @@ def row(work: models.Workload) -> Row:
 
 
 def run(work: models.Workload, **options: object) -> tuple[int, int, bool]:
-    """The worst peak of five steps with an open batch, the plan's, and whether a floor was given."""
+    """The worst of five peaks with an open batch, the plan's, and whether a floor was given."""
     specs = [tf.TensorSpec((None, *t.shape[1:]), t.dtype) for t in (work.inputs, work.labels)]
 
     @tf.function(input_signature=specs, autograph=False)

@@ -110,7 +110,9 @@ TUNED: dict[str, Builder] = {
     "tanh": _mlp("tanh"),
     "selu": _mlp("selu"),
     "silu": _mlp("silu"),
-    "GLU": _stack((64,), 8192, 12, lambda x: x + layers.Dense(128, "glu")(x)),
+    "GLU": _stack(
+        (64,), 8192, 12, lambda x: x + layers.Lambda(keras.activations.glu)(layers.Dense(128)(x))
+    ),
     "row slices": _stack((64,), 8192, 16, _row_slices),
     "attention": _stack((256, 64), 4, 8, _attention),
     "Conv3D": _stack(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
@@ -52,9 +53,18 @@ class Buffers:
     def _is_view(self, op: tf.Operation) -> bool:
         if op.type in op_types.MAYBE_VIEWS:
             same = self._shapes.elements(op.inputs[0]) == self._shapes.elements(op.outputs[0])
+        elif op.type in ("Slice", "StridedSlice"):
+            same = self._takes_rows(op)
         else:
             same = op.type in op_types.VIEWS
         return same and effects.is_orderable(op)
+
+    def _takes_rows(self, op: tf.Operation) -> bool:
+        """A run of whole rows shares its tensor's buffer, and so keeps all of it alive."""
+        row, taken = self._shapes.of(op.inputs[0])[1:], self._shapes.of(op.outputs[0])
+        strides = tf.get_static_value(op.inputs[3]) if op.type == "StridedSlice" else np.ones(1)
+        is_run = strides is not None and bool((strides == 1).all())
+        return is_run and bool(row) and (taken[1:] == row or (taken == row and len(strides) == 1))
 
     def _allocated(self, tensor: tf.Tensor) -> int:
         op = tensor.op

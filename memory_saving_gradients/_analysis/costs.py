@@ -1,4 +1,4 @@
-"""How long an op takes and how much scratch space it needs, on its device."""
+"""How long an op takes on its device."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cache
 
 import tensorflow as tf
 
-from .._tensorflow import op_types, runtime
+from .._tensorflow import op_types
 from .shapes import Shapes
 
 
@@ -27,9 +27,6 @@ _GPU = _Balance(flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, trans
 # About the length of Eigen's polynomial for tanh or exp.
 _FLOPS_PER_TRANSCENDENTAL = 20
 
-# TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
-_UNFOLD_BYTES = 30 * 2**20
-
 
 @cache
 def device_name(device: str) -> str:
@@ -46,24 +43,6 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
     moved = sum(shapes.bytes(tensor) for tensor in (*op.inputs, *op.outputs))
     rate = balance.bytes / (balance.transposing if op.type == "Transpose" else 1)
     return balance.launch + moved / rate + _flops(op, shapes, balance) / balance.flops
-
-
-def scratch_bytes(op: tf.Operation, shapes: Shapes) -> int:
-    kind = op.type
-    if kind == "Einsum":
-        # It transposes its operands into a batched matrix product.
-        return sum(shapes.bytes(tensor) for tensor in op.inputs)
-    if kind not in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
-        return 0
-    if "/cpu:" not in device_name(op.device) or runtime.uses_onednn():
-        # cuDNN and oneDNN copy the operands into a layout of their own.
-        return sum(shapes.bytes(tensor) for tensor in op.inputs)
-    kernel = shapes.of(op.outputs[0] if kind in op_types.FILTER_GRADIENTS else op.inputs[1])
-    pixels = math.prod(shapes.of(op.inputs[2])[1:-1])
-    patch, filters = math.prod(kernel[:-1]), math.prod(kernel[-1:])
-    item = int(op.outputs[0].dtype.size)
-    image = (pixels * patch + pixels * filters + patch * filters) * item
-    return math.ceil(_UNFOLD_BYTES / max(image, 1)) * pixels * patch * item
 
 
 def _flops(op: tf.Operation, shapes: Shapes, balance: _Balance) -> float:

@@ -14,6 +14,7 @@ from . import comparisons, costs, effects, recomputable
 from .buffers import Buffers, Key, key
 from .checkpoints import Selection
 from .contents import Contents, look_inside
+from .scratch import scratch_bytes
 from .shapes import Shapes
 from .step import Step
 from .verdicts import ask_policy, conflict
@@ -146,13 +147,15 @@ class _Extractor:
         is_forward: bool,
     ) -> Op:
         verdict = self._verdicts.get(op)
+        scratch, workspace = scratch_bytes(op, self._shapes)
         return Op(
             inputs,
             outputs,
             cost=costs.seconds(op, self._shapes),
             recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
-            scratch=costs.scratch_bytes(op, self._shapes),
+            scratch=scratch,
+            workspace=workspace,
             device=self._device(op),
             in_place=op.type in op_types.IN_PLACE,
             early=op in self._step.early,

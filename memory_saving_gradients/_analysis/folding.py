@@ -1,15 +1,16 @@
-"""What Grappler saves by itself, which the estimate of the plain step must leave out.
+"""What Grappler saves or wastes by itself, which the estimate of the plain step must count.
 
 A share of too high an estimate is too loose a budget. The planner still sees every tensor, so its
 plans hold with Grappler off as well.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 
 import tensorflow as tf
 
-from .._planner.problem import Problem
+from .._planner.problem import Op, Problem
 from .._tensorflow import op_types
 from . import recomputable
 from .extract import Extraction
@@ -34,7 +35,26 @@ def folded(extraction: Extraction) -> Problem:
         replace(op, inputs=tuple({s: None for t in op.inputs for s in stand_ins.get(t, (t,))}))
         for op in problem.ops
     )
-    return replace(problem, ops=tuple(ops))
+    overhead = list(problem.overhead)
+    for op in _scaled_early(extraction):
+        overhead[op.device] += problem.sizes[op.outputs[0]]
+    return replace(problem, ops=tuple(ops), overhead=tuple(overhead))
+
+
+def _scaled_early(extraction: Extraction) -> list[Op]:
+    """The gradient ops that Grappler turns into a second, scaled form of a saved tensor.
+
+    It makes `(gradient * activation) * constant` into `gradient * (activation * constant)`.
+    """
+    problem = extraction.problem
+    backward = list(zip(extraction.ops, problem.ops, strict=True))[problem.forward :]
+    readers = Counter(tensor for _, op in backward for tensor in op.inputs)
+    return [
+        op
+        for real, op in backward
+        if op.is_regrouped and op.outputs and real.outputs[0].shape.is_fully_defined()
+        if any(t in problem.saved and readers[t] > 1 for t in op.inputs)
+    ]
 
 
 def _firsts(extraction: Extraction) -> dict[tf.Operation, tf.Operation]:

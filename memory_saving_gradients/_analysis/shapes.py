@@ -49,9 +49,9 @@ def _keyed_inputs(graph: tf.Graph) -> dict[Any, tf.Tensor]:
     """A function's inputs that came in a dict, by their keys."""
     if not graph.building_function or graph.structured_input_signature is None:
         return {}
-    parts = tf.__internal__.nest.flatten_with_tuple_paths(graph.structured_input_signature, True)
-    paths = [path for path, spec in parts if isinstance(spec, tf.TensorSpec)]
-    return {path[-1]: tensor for path, tensor in zip(paths, graph.inputs, strict=False)}
+    parts = graphs.leaf_keys(graph.structured_input_signature, expand_composites=True)
+    keys = [key for key, spec in parts if isinstance(spec, tf.TensorSpec)]
+    return dict(zip(keys, graph.inputs, strict=False))
 
 
 def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
@@ -168,6 +168,8 @@ class Shapes:
 
     def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
         """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        if op.type.startswith("FusedBatchNorm") and partial.rank is None:
+            return ()  # cuDNN's reserve space, which only its fused activations use.
         inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]
         inputs.sort(key=math.prod, reverse=True)
         for shape in inputs:

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._analysis.shapes import Shape
+from .._tensorflow import graphs
 from .._tensorflow.keras_classes import keras_package
 
 # An axis that outgrows its plan is planned this much larger. A length that grows a hundredfold then
@@ -87,10 +88,9 @@ class FedSizes:
     def _position(self, key: Any, data: Any) -> int | None:
         """A key is one of the model's inputs, its name, or a key of a dict in the batch."""
         wanted = key.deref() if hasattr(key, "deref") else key
-        paths = [path for path, _ in tf.__internal__.nest.flatten_with_tuple_paths(data)]
         inputs = getattr(self._model, "inputs", None) or []
         name = wanted if isinstance(wanted, str) else None
-        keyed = (i for i, path in enumerate(paths) if name is not None and name in path[-1:])
+        keyed = (i for i, (key, _) in enumerate(graphs.leaf_keys(data)) if name and key == name)
         named = (i for i, t in enumerate(inputs) if t is wanted or t.name == name)
         return next(itertools.chain(keyed, named), None)
 
@@ -120,7 +120,8 @@ class FedSizes:
 
     def _looked_at(self, iterator: Any, function: TrainFunction) -> Any:
         """Takes one execution's batches, and returns an iterator over them for `function`."""
-        strategy, count = self._model.distribute_strategy, int(self._model.steps_per_execution or 1)
+        strategy, count = self._model.distribute_strategy, self._model.steps_per_execution or 1
+        count = int(count.numpy() if tf.is_tensor(count) else count)
         is_python = keras_package(self._model) == "keras" and not isinstance(
             function, tf.types.experimental.GenericFunction
         )

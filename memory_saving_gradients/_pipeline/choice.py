@@ -58,7 +58,7 @@ def choose(
     problem = extraction.problem
     forced = problem.least.any()
     if limit is not None:
-        if plain.peak <= limit.bytes * (1 if limit.is_share else _SAFETY) and not forced:
+        if (plain.peak if limit.is_share else plain.worst / _SAFETY) <= limit.bytes and not forced:
             return Choice(plain, ["Nothing is recomputed: the plain step fits the budget."])
         trace = search.within_budget(problem, limit.bytes * _SAFETY - problem.slack)
         choice = Choice(ordering.schedule(trace, limit.bytes * _SAFETY))
@@ -72,7 +72,8 @@ def choose(
     else:
         choice = Choice(plain)
     peak = choice.schedule.peak
-    if forced or (limit and peak < plain.peak):
+    # Under a limit, order alone is worth having: it takes the luck out of the peak.
+    if forced or (limit and (peak <= limit.bytes or choice.schedule.trace.peak < plain.worst)):
         return choice
     # In a whole step, order alone can lower the peak.
     is_idle = not len(choice.schedule.trace.copied) and peak > _DISAPPOINTING * plain.peak

@@ -103,17 +103,20 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
         planned.outcome.edits.undo()
     edits = Edits()
     phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
-    outcomes: list[Outcome] = []
+    hints = {name: shape for planned in calls for name, shape in planned.hints.items()}
+    # No whole step is refused, unless one of its calls would have been by itself.
+    limits = [replace(p.options, is_training=not p.outcome.choice.error) for p in calls]
+    # All phases are read before any is rewritten, or one's copies would count in the next.
+    read = []
     for phase, group in zip(whole_step.phases(grouped), members, strict=True):
         call = GradientCall.joined(phase.calls)
         step = find_step(call, phase.surroundings)
-        hints = {name: shape for planned in calls for name, shape in planned.hints.items()}
         shapes = infer_shapes(step, hints, all(options.may_grow for options in every))
         options = next((p.options for p in group if p.options.has_limit), group[0].options)
-        # As a step, it was never refused. So only a call that would have been is an error now.
-        strict = [replace(p.options, is_training=not p.outcome.choice.error) for p in calls]
-        selection = group[0].selection.of(call.checkpoints)
-        outcomes.append(plan_and_rewrite(step, shapes, selection, options, strict))
+        read.append((step, shapes, group[0].selection.of(call.checkpoints), options))
+    outcomes: list[Outcome] = []
+    for step, shapes, selection, options in read:
+        outcomes.append(plan_and_rewrite(step, shapes, selection, options, limits))
         if outcomes[:-1]:
             phases.run_after(outcomes[-2].extraction, outcomes[-1].extraction, edits)
     return outcomes

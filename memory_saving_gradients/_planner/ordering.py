@@ -30,6 +30,8 @@ class Schedule:
     """Pairs of ticks that must not overlap."""
     memory: Ints
     """Bytes in use by device and tick, with the overlap that is left and the allocator's slack."""
+    worst: int
+    """The peak if every op that no fence holds were to lag at once."""
 
     @property
     def peak(self) -> int:
@@ -83,7 +85,9 @@ class _Orderer:
                 fences.append((earlier, tick))
                 after.append(earlier)
             self._record(tick, after)
-        return Schedule(self._trace, gates, tuple(fences), self._memory)
+        return Schedule(
+            self._trace, gates, tuple(fences), self._memory, int(self._worst.max(initial=0))
+        )
 
     def _gate(self, tick: int, ready: int) -> int | None:
         """The tick to wait for, if this one could otherwise start long before its place."""

@@ -10,6 +10,7 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import (
     handle_data_util,
 )
+from tensorflow.python.util import nest
 
 T = TypeVar("T")
 
@@ -85,6 +86,11 @@ def attributes_of(op: tf.Operation, graph: tf.Graph) -> dict[str, Any]:
     return attributes
 
 
+def shield_from_grappler(op: tf.Operation) -> None:
+    """Grappler then neither removes the op nor changes what it computes."""
+    op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
 def set_device(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 
@@ -139,3 +145,9 @@ def no_control_dependencies(graph: tf.Graph) -> Iterator[None]:
     with graph.control_dependencies(None):
         graph._set_control_flow_context(owner)
         yield
+
+
+def leaf_keys(structure: Any, expand_composites: bool = False) -> list[tuple[Any, Any]]:
+    """Each leaf, in `tf.nest.flatten`'s order, after the key or index that it stands under."""
+    parts = nest.flatten_with_tuple_paths(structure, expand_composites)
+    return [(path[-1] if path else None, leaf) for path, leaf in parts]

@@ -45,6 +45,8 @@ LINEAR = _family(
     "Reshape ResizeBilinear ResizeNearestNeighbor SelectV2 Slice Squeeze StridedSlice Sub Sum Tile"
 )
 
+REDUCTIONS = _family("Max Mean Min Prod Sum")
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.

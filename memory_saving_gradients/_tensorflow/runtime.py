@@ -8,6 +8,9 @@ from tensorflow.python.client import device_lib
 from tensorflow.python.util import _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+# glibc's number for it. Python has no name for this one.
+_LEVEL3_CACHE_SIZE = 194
+
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
@@ -27,3 +30,12 @@ def memory_limit(device: str) -> int:
     # For a CPU, TensorFlow reports a nominal 256 MiB.
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(physical, int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", physical)) * 2**20)
+
+
+@functools.cache
+def last_cache_bytes() -> int:
+    """The processor's third-level cache, as Eigen reads it, or a common size if it is not known."""
+    try:
+        return os.sysconf(_LEVEL3_CACHE_SIZE) or 2**25
+    except (AttributeError, OSError, ValueError):
+        return 2**25

@@ -8,7 +8,7 @@ from .._analysis.extract import Extraction
 from .._analysis.sessions import Demands
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
-from .._tensorflow import formulas, op_types
+from .._tensorflow import formulas, graphs, op_types
 from .copies import copy_op
 from .edits import Edits
 from .gates import SCOPE, Gate, loose_ends
@@ -58,6 +58,7 @@ class _Rewriter:
                 op = self._copy(tick, op)
             elif tick >= forward:
                 self._redirect(op, self._inputs(tick, op))
+                self._keep_grouping(op, number)
             self._ops.append(op)
         self._order()
 
@@ -67,6 +68,16 @@ class _Rewriter:
             self._edits.redirect(op, index, inputs[index])
         if 0 in moved and (pooled := pool_again(op)) is not None:
             self._edits.redirect(op, 1, pooled)
+
+    def _keep_grouping(self, op: tf.Operation, number: int) -> None:
+        """Grappler would scale an activation by a later constant at once, and hold the product.
+
+        A gate does not stop it, since it first drops control edges that look redundant.
+        """
+        problem = self._trace.problem
+        reads = problem.ops[number].inputs
+        if problem.ops[number].is_regrouped and not problem.saved.isdisjoint(reads):
+            graphs.shield_from_grappler(op)
 
     def _may_wait(self, given: int, earlier: int) -> bool:
         return not self._given[earlier] & ~given

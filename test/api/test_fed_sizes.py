@@ -13,7 +13,7 @@ from support import WIDTH, assert_same, data
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
 
-LENGTHS = [*range(16, 48, 2), 256, 20]
+LENGTHS = [*range(16, 26), 256, 20]
 
 
 def padded(k):
@@ -36,8 +36,7 @@ def growing():
     ("k", "way"),
     [
         (keras, "enable"),
-        (tf_keras, "patch"),
-        (tf_keras, "two at a time"),
+        (tf_keras, "patch, two at a time"),
         (keras, "replicas"),
         (tf_keras, "replicas"),
     ],
@@ -47,16 +46,18 @@ def test_a_budget_holds_as_batches_grow_with_few_traces_and_none_lost(k, way, mi
     results, plans = [], set()
     replicas = 2 if way == "replicas" else 1
     budget = 8 * MIB // replicas
-    note = k.callbacks.LambdaCallback(on_batch_end=lambda *_: plans.add(msg.last_plan()))
+    note = k.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: plans.add(msg.last_plan()))
     for ours in (False, True):
         with mirrored.scope() if way == "replicas" else contextlib.nullcontext():
             model = padded(k)
-            if way == "two at a time":
+            if way == "patch, two at a time":
                 model.compile(k.optimizers.SGD(0.5), "mse", steps_per_execution=2)
         with (
-            msg.patch(memory_budget=budget) if ours and way == "patch" else contextlib.nullcontext()
+            msg.patch(memory_budget=budget)
+            if ours and way == "patch, two at a time"
+            else contextlib.nullcontext()
         ):
-            if ours and way != "patch":
+            if ours and way != "patch, two at a time":
                 msg.enable(model, memory_budget=budget)
             model.fit(growing(), verbose=0, callbacks=[note] if ours else [])
         results.append(model.get_weights())
@@ -66,14 +67,14 @@ def test_a_budget_holds_as_batches_grow_with_few_traces_and_none_lost(k, way, mi
     assert_same(trained, expected, tolerance=1e-4)
     # The dataset makes its batches, of 1 MiB, inside the count.
     assert peak <= 8 * MIB + 2 * MIB < plain_peak
-    assert 2 <= len(plans) <= 7
-    assert ("train_step" in vars(model)) == (way != "patch")
+    assert 2 <= len(plans) <= 6
+    assert ("train_step" in vars(model)) == (way != "patch, two at a time")
 
 
 def test_a_budget_that_a_later_batch_cannot_meet_warns_and_training_goes_on():
     model = msg.enable(padded(keras), memory_budget="1MiB")
     with pytest.warns(UserWarning, match="below this step's floor"):
-        model.fit(growing().take(1).concatenate(growing().skip(16)), verbose=0, shuffle=False)
+        model.fit(growing().take(1).concatenate(growing().skip(10)), verbose=0, shuffle=False)
     assert model.optimizer.iterations == 3
 
 

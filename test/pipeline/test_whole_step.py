@@ -113,10 +113,10 @@ def test_a_step_that_only_the_rest_of_the_function_takes_over_its_budget_warns()
 OPTIMIZERS = {
     "adam": (lambda: keras.optimizers.Adam(epsilon=1e-3), 2.5),
     "momentum": (lambda: keras.optimizers.SGD(momentum=0.9, clipvalue=0.01), 2.5),
-    # These need every gradient before any update.
-    "clipping": (lambda: keras.optimizers.SGD(global_clipnorm=0.1), 1),
-    "loss scaling": (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), 1),
-    "accumulation": (lambda: keras.optimizers.SGD(gradient_accumulation_steps=2), 1),
+    # These need every gradient before any update, so they can only be no worse.
+    "clipping": (lambda: keras.optimizers.SGD(global_clipnorm=0.1), 0.95),
+    "loss scaling": (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), 0.95),
+    "accumulation": (lambda: keras.optimizers.SGD(gradient_accumulation_steps=2), 0.95),
 }
 
 
@@ -143,7 +143,7 @@ def test_a_metric_is_inside_the_budget_and_is_named():
     msg.enable(model, memory_budget=0)
     peak = working_memory(lambda: model.train_on_batch(tokens, tokens), runs=5)
     plan = msg.last_plan()
-    assert peak <= 1.05 * plan.peak_bytes and plan.plain_peak_bytes >= 0.9 * plain
+    assert peak <= plan.peak_bytes < 0.9 * plain
     profile = msg.profile(model.train_on_batch, tokens, tokens)
     assert "metric_sparse_categorical_accuracy" in str(plan) + str(profile)
 

@@ -1,0 +1,89 @@
+"""The memory that a kernel holds only while it runs. The CPU's figures were measured, op by op."""
+
+import math
+from itertools import groupby
+
+import tensorflow as tf
+
+from .._tensorflow import graphs, op_types, runtime
+from .costs import device_name
+from .shapes import Shapes
+
+# TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
+_UNFOLD_BYTES = 30 * 2**20
+# In 3-D they fill the processor's last cache instead, unless that is over this many times their
+# operands. Then they use Eigen's kernel, which takes nothing from TensorFlow's allocator.
+_MOST_UNFOLDED = 25
+# Updates that run side by side in a conditional, each with temporaries of its weight's size.
+_UPDATES_AT_ONCE = 4
+
+
+def scratch_bytes(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
+    """All of it, and the part that depends on the kernel's inner workings and so may be off."""
+    kind, operands = op.type, sum(shapes.bytes(tensor) for tensor in op.inputs)
+    is_native = "/cpu:" in device_name(op.device) and not runtime.uses_onednn()
+    if kind in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
+        # cuDNN and oneDNN copy the operands into a layout of their own.
+        return _unfolded(op, shapes, _UNFOLD_BYTES) if is_native else operands, 0
+    if kind == "Einsum":
+        size = _transposed(op, shapes)
+        return size, max(size - operands, 0)
+    if kind in ("Conv3DBackpropFilterV2", "Conv3DBackpropInputV2"):
+        size = _unfolded_volumes(op, shapes, operands) if is_native else operands
+    elif kind == "Conv2D" and shapes.of(op.inputs[1])[2:3] < shapes.of(op.inputs[0])[-1:]:
+        # A grouped convolution shuffles its input and its output.
+        size = (operands + shapes.bytes(op.outputs[0])) * is_native
+    elif kind in op_types.POOLING_GRADIENTS:
+        # The pooled tensor that the rewrite makes again, and the kernel's own with its indices.
+        size = shapes.bytes(op.inputs[1]) * (4 if is_native else 1)
+    elif kind in op_types.REDUCTIONS:
+        size = shapes.bytes(op.inputs[0]) if _is_scattered(op, shapes) else 0
+    elif kind.startswith(("Assign", "ResourceApply")) and op.inputs[0].dtype == tf.resource:
+        # A variable is copied before it is written, if a gradient op still holds its value.
+        size = graphs.bytes_behind(op.inputs[0]) * (kind != "AssignVariableOp")
+    elif kind in op_types.BRANCHES:
+        handles = (tensor for tensor in op.inputs if tensor.dtype == tf.resource)
+        size = _UPDATES_AT_ONCE * max(map(graphs.bytes_behind, handles), default=0)
+    else:
+        size = 0
+    return size, size
+
+
+def _unfolded(op: tf.Operation, shapes: Shapes, room: int) -> int:
+    kernel = shapes.of(op.outputs[0] if op.type in op_types.FILTER_GRADIENTS else op.inputs[1])
+    pixels = math.prod(shapes.of(op.inputs[2])[1:-1])
+    patch, filters = math.prod(kernel[:-1]), math.prod(kernel[-1:])
+    item = int(op.outputs[0].dtype.size)
+    image = (pixels * patch + pixels * filters + patch * filters) * item
+    return math.ceil(room / max(image, 1)) * pixels * patch * item
+
+
+def _unfolded_volumes(op: tf.Operation, shapes: Shapes, operands: int) -> int:
+    is_single = op.type in op_types.INPUT_GRADIENTS and shapes.of(op.inputs[2])[:1] == (1,)
+    size = _unfolded(op, shapes, 1 if is_single else runtime.last_cache_bytes())
+    return size if size <= _MOST_UNFOLDED * (operands + shapes.bytes(op.outputs[0])) else 0
+
+
+def _transposed(op: tf.Operation, shapes: Shapes) -> int:
+    """An einsum is a batched matrix product. What is not in that order is copied into it."""
+    given, _, output = op.get_attr("equation").decode().replace("...", ".").partition("->")
+    operands = given.split(",")
+    labels = list(dict.fromkeys("".join(operands)))
+    shared = [label for label in labels if all(label in operand for operand in operands)]
+    batch = [label for label in labels if label == "." or (label in shared and label in output)]
+    summed = [label for label in shared if label not in output]
+    size, product = 0, list(batch)
+    for operand, tensor in zip(operands, op.inputs, strict=True):
+        own = [label for label in batch if label in operand]
+        free = [label for label in labels if label in operand and label not in batch + summed]
+        product += free
+        if list(operand) not in (own + free + summed, own + summed + free):
+            size += shapes.bytes(tensor)
+    return size + (shapes.bytes(op.outputs[0]) if list(output) != product else 0)
+
+
+def _is_scattered(op: tf.Operation, shapes: Shapes) -> bool:
+    """Whether kept and reduced axes alternate so often that the kernel must transpose first."""
+    axes, shape = tf.get_static_value(op.inputs[1]), shapes.of(op.inputs[0])
+    reduced = {axis % len(shape) for axis in axes.reshape(-1)} if axes is not None and shape else ()
+    return len(list(groupby(axis in reduced for axis, size in enumerate(shape) if size > 1))) > 3
