@@ -127,9 +127,8 @@ class FedSizes:
         )
         if isinstance(iterator, tf.distribute.DistributedIterator):
             # Workers see different batches, and their collectives would not match if one retraced.
-            is_local = isinstance(
-                strategy, tf.distribute.MirroredStrategy | tf.distribute.OneDeviceStrategy
-            )
+            is_local = len(strategy.extended.worker_devices) == strategy.num_replicas_in_sync
+            is_local = is_local and strategy.cluster_resolver is None
             if not is_local or not (is_python or count == 1):
                 return iterator
         elif isinstance(iterator, tf.data.Iterator):

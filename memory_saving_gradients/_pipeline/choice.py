@@ -75,8 +75,9 @@ def choose(
     # Under a limit, order alone is worth having: it takes the luck out of the peak.
     if forced or (limit and (peak <= limit.bytes or choice.schedule.trace.peak < plain.worst)):
         return choice
-    # In a whole step, order alone can lower the peak.
-    is_idle = not len(choice.schedule.trace.copied) and peak > _DISAPPOINTING * plain.peak
+    # Order alone is worth having where it frees gradients early, which takes a whole step.
+    is_ordered = extraction.step.surroundings is not None and peak <= _DISAPPOINTING * plain.peak
+    is_idle = not len(choice.schedule.trace.copied) and not is_ordered
     if peak >= plain.peak or is_idle:
         choice.schedule, outcome = plain, "Nothing is recomputed"
     elif peak > _DISAPPOINTING * plain.peak:

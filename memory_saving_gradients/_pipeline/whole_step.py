@@ -15,7 +15,7 @@ from .._analysis.step import GradientCall, ancestry, find_step
 from .._analysis.xla import needs_data_gates
 from .._options import Options
 from .._report.units import format_bytes
-from .._tensorflow import functions, graphs, op_types
+from .._tensorflow import control_flow, functions, graphs, op_types
 from .._transforms import phases
 from .._transforms.edits import Edits
 from .._transforms.size_check import warn_when_outgrown
@@ -51,18 +51,18 @@ def finish_later(planned: PlannedCall) -> None:
         return
     calls: list[PlannedCall] = graphs.attached(graph, "calls", list)
     if not calls:
-        functions.when_traced(graph, partial(_finish, calls))
+        functions.when_traced(graph, partial(_finish, calls, control_flow.compiled_by_xla(graph)))
     calls.append(planned)
 
 
-def _finish(pending: list[PlannedCall]) -> None:
+def _finish(pending: list[PlannedCall], is_compiled: bool) -> None:
     calls, graph = list(pending), pending[0].call.graph
     pending.clear()
     live = whole_step.live_ops(graph)
     running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
     by_call = {id(planned.call): planned for planned in running}
     outer = [by_call[id(call)] for call in whole_step.outermost([c.call for c in running])]
-    with graph.as_default():
+    with control_flow.compiling(graph, is_compiled):
         outcomes = _replanned(outer, live) if outer else []
         if outcomes:
             plans_of(graph)[:] = [outcome.plan for outcome in outcomes]

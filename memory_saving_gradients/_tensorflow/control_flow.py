@@ -1,8 +1,10 @@
 """The contexts of v1 control flow and of XLA, and the graphs inside conditionals and loops."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.ops import (
     cond_v2,
     control_flow_util,
@@ -37,6 +39,13 @@ def current_pivot(graph: tf.Graph) -> tf.Operation | None:
 
 def compiled_by_xla(graph: tf.Graph) -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+@contextlib.contextmanager
+def compiling(graph: tf.Graph, is_compiled: bool) -> Iterator[None]:
+    """Back in a graph whose Python has returned, and so has left XLA's context if it had one."""
+    with graph.as_default(), polymorphic_function.OptionalXlaContext(is_compiled):
+        yield
 
 
 def enclosing_function(graph: tf.Graph) -> tf.Graph:

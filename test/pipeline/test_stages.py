@@ -7,7 +7,7 @@ import tensorflow as tf
 from support import chain, check, data, loss_of, plan_of, weights
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._pipeline import stages
+from memory_saving_gradients._pipeline import planning, stages
 from memory_saving_gradients._transforms import edits
 
 
@@ -33,7 +33,7 @@ def test_a_transformation_is_added_in_one_place_and_surrounds_the_rewrite(monkey
 
 @pytest.mark.parametrize("stage", ["extract", "choose", "rewrite", "describe"])
 def test_a_stage_that_fails_leaves_every_edge_as_it_was(stage, monkeypatch):
-    ws, before, run = weights(), {}, getattr(stages, stage)
+    ws, before, run = weights(), {}, getattr(planning, stage)
 
     def failing(*args):
         run(*args)
@@ -50,7 +50,7 @@ def test_a_stage_that_fails_leaves_every_edge_as_it_was(stage, monkeypatch):
         assert before.items() <= edges(x.graph).items() and not edits._originals(x.graph)
 
     monkeypatch.setattr(stages, "TRANSFORMATIONS", [note_edges])
-    monkeypatch.setattr(stages, stage, failing)
+    monkeypatch.setattr(planning, stage, failing)
     previous = msg.last_plan()
     assert plan_of(step) is previous
 
@@ -63,5 +63,5 @@ def test_largest_batch_reads_its_own_plans_and_not_the_newest(monkeypatch):
 
     expected = answer()
     tf.function(lambda x: msg.gradients(x * x, x))(tf.ones([]))
-    monkeypatch.setattr(stages, "remember", lambda plan: None)
+    monkeypatch.setattr(planning, "remember", lambda plan: None)
     assert answer() == expected
