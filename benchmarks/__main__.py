@@ -19,6 +19,7 @@ SUITES = {
     "audit": "audit.audit",
     "largest-batch": "forecasts.largest_batch",
     "loops": "structures.loops",
+    "stock-loops": "recurrent.stock_loops",
     "nested": "structures.nested",
     "replicas": "structures.replicas",
     "gpt2": "published.gpt2",

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 from . import models
+from .recurrent import Skippable
 
 Block = Callable[[Any], Any]
 Builder = Callable[[], models.Workload]
@@ -142,4 +143,6 @@ UNSEEN: dict[str, Builder] = {
     "resampling": _stack((32, 32, 16), 32, 8, _resampled),
     "grouped attention": _stack((256, 64), 4, 6, _grouped_attention),
     "DenseNet": lambda: models.workload(models.densenet(), 32),
+    "stacked GRUs": _stack((100, 32), 128, 3, lambda x: layers.GRU(32, return_sequences=True)(x)),
+    "conds": _stack((64,), 2048, 8, lambda x: Skippable()(x)),
 }

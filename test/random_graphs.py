@@ -57,6 +57,15 @@ def loop(a, b):
     return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y) + b / 2), (0, a))[1]
 
 
+def long_loop(_, a, b, w):
+    """Long enough to be replayed in segments, with a last one that is short."""
+
+    def step(i, y):
+        return i + 1, y + tf.tanh(y @ w) * tf.cos(b + y) / 8
+
+    return tf.while_loop(lambda i, _: i < 11, step, (0, a))[1]
+
+
 def cond(world, a, b, w):
     flag = tf.reduce_sum(w) > 0 if world.flag is None else world.flag
     return tf.cond(flag, lambda: tf.sin(a @ w), lambda: a * tf.cos(b))
@@ -88,7 +97,7 @@ EFFECTS = {
     "dropout": lambda _, a, b, w: tf.nn.dropout(a, 0.1, seed=1),
     "count": lambda world, a, b, w: a * tf.cos(world.counter.assign_add(1.0)),
 }
-FLOW = {"cond": cond, "loop": lambda _, a, b, w: loop(a, b)}
+FLOW = {"cond": cond, "loop": lambda _, a, b, w: loop(a, b), "long loop": long_loop}
 CALLS = {
     "looping call": lambda world, a, b, w: world.looping_call(a, b),
     "call": lambda world, a, b, w: world.call(a, b),

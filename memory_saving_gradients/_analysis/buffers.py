@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
-from . import effects
+from . import bodies, effects
 from .shapes import Shapes
 from .step import Step
 
@@ -26,14 +26,20 @@ class Buffers:
     def __init__(self, step: Step, shapes: Shapes) -> None:
         self._shapes = shapes
         self._bases: dict[tf.Operation, tf.Tensor] = {}
+        self.passed: dict[Key, tf.Tensor] = {}
+        """The outputs of loops that are their inputs unchanged, each with its buffer's owner."""
         self.sizes: dict[Key, int] = {}
         """The bytes of each buffer that the step allocates."""
         for op in (*step.forward, *step.backward):
             if self._is_view(op):
                 self._bases[op] = self.base(op.inputs[0])
             elif op.type not in op_types.SOURCES:
+                (body,) = bodies.bodies_of(op) if op.type in op_types.LOOPS else (None,)
                 for index, tensor in enumerate(op.outputs):
-                    self.sizes[op, index] = self._allocated(tensor)
+                    if body and bodies.is_invariant(body, index):
+                        self.passed[op, index] = self.base(op.inputs[index])
+                    else:
+                        self.sizes[op, index] = self._allocated(tensor)
         lasting = [(op, index) for op in step.forward for index in range(len(op.outputs))]
         lasting += [key(self.base(tensor)) for tensor in step.gradients]
         self.threshold = _threshold(self.sizes.get(buffer, 0) for buffer in lasting)
@@ -41,7 +47,7 @@ class Buffers:
 
     def base(self, tensor: tf.Tensor) -> tf.Tensor:
         """The tensor that owns the buffer."""
-        return self._bases.get(tensor.op, tensor)
+        return self._bases.get(tensor.op, self.passed.get(key(tensor), tensor))
 
     def is_view(self, op: tf.Operation) -> bool:
         return op in self._bases
@@ -73,7 +79,20 @@ class Buffers:
         # tf.custom_gradient passes its arguments through an IdentityN and ignores those outputs.
         if op.type == "IdentityN" and not tensor.consumers():
             return 0
-        return self._shapes.bytes(tensor)
+        return (
+            self._list_bytes(tensor) if tensor.dtype == tf.variant else self._shapes.bytes(tensor)
+        )
+
+    def _list_bytes(self, items: tf.Tensor) -> int:
+        """A list is as large as the tensor that it is split from, or stacked into."""
+        if items.op.type == "TensorListFromTensor":
+            return self._shapes.bytes(items.op.inputs[0])
+        readers = items.consumers() if items.op.type in op_types.LOOPS else []
+        for reader in readers:
+            if reader.type == "TensorListStack" and reader in self._shapes:
+                return self._shapes.bytes(reader.outputs[0])
+            readers += reader.outputs[0].consumers() if reader.type == "Identity" else []
+        return 0
 
 
 def _threshold(sizes: Iterable[int]) -> int:

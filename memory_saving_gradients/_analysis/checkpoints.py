@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from .._options import Options
+from .._tensorflow import op_types
 from .._tensorflow.keras_classes import is_keras
-from .contents import COLLECTION
+from .contents import COLLECTION, graphs_inside, marked_ops
 from .step import ancestry
 
 _WHAT_TO_PASS = (
@@ -43,7 +44,7 @@ def select(options: Options, losses: Sequence[tf.Tensor]) -> Selection:
         for item in tf.nest.flatten(graph.get_collection(COLLECTION))
         if isinstance(item, str) or (tf.is_symbolic_tensor(item) and item.graph is graph)
     ]
-    if wanted == "collection" and not marks and not options.has_limit:
+    if wanted == "collection" and not (marks or options.has_limit or _has_inner_marks(graph)):
         raise ValueError(
             'checkpoints="collection" found no marked tensors in this graph. Call mark(tensor) in '
             'the forward pass, set a memory_budget, or use checkpoints="memory".'
@@ -59,6 +60,11 @@ def select(options: Options, losses: Sequence[tf.Tensor]) -> Selection:
     if unused:
         warnings.warn(f"{notes[0]} Remove them from the list.", stacklevel=2)
     return Selection("list", used, notes)
+
+
+def _has_inner_marks(graph: tf.Graph) -> bool:
+    bodies = (op for op in graph.get_operations() if op.type not in op_types.CALLS)
+    return any(map(marked_ops, graphs_inside(bodies).values()))
 
 
 def _resolve(item: Any, graph: tf.Graph, forward: Collection[tf.Operation]) -> list[tf.Tensor]:

@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
-from .._tensorflow import op_types
+from .._tensorflow import graphs, op_types
 from ..policies import CheckpointPolicy
-from . import comparisons, costs, effects, recomputable
+from . import bodies, comparisons, costs, effects, recomputable
 from .buffers import Buffers, Key, key
 from .checkpoints import Selection
-from .contents import Contents, look_inside
+from .contents import OPAQUE, kinds_inside
+from .openings import Opening
 from .scratch import scratch_bytes
 from .shapes import Shapes
 from .step import Step
@@ -21,6 +22,9 @@ from .verdicts import ask_policy, conflict
 
 # Factors on an op's price. They exceed the spread of real costs, so a preference decides.
 _RELUCTANCE = {CheckpointPolicy.PREFER_SAVE: 1e3, CheckpointPolicy.PREFER_RECOMPUTE: 1e-3}
+
+# A body holds at least this many tensors of its largest size, or their worth.
+_PIECES = 4
 
 TOO_SMALL = "it is below MIN_CHECKPOINT_NODE_SIZE"
 
@@ -39,9 +43,11 @@ class Extraction:
     devices: Sequence[str]
     obstacles: dict[tf.Operation, str]
     """Why each forward op that may not be recomputed may not."""
-    contents: dict[tf.Operation, Contents]
+    hidden: dict[tf.Operation, int]
+    """What each loop, conditional and call keeps for its gradient, out of the planner's sight."""
     undroppable: dict[int, str]
     """The tensors that a backward op must read from the forward pass, and why."""
+    openings: Sequence[Opening] = ()
 
     def why_kept(self, number: int) -> str | None:
         """Why no plan could drop this tensor of the problem, if none could."""
@@ -58,6 +64,15 @@ def extract(
     return _Extractor(step, shapes, selection, options, least_elements).run()
 
 
+def spared_bytes(extraction: Extraction) -> int:
+    """What the plain step would keep in the loops of nested functions, which are open already."""
+    return sum(
+        bodies.hidden_bytes(op, extraction.shapes, as_stock=True) - size
+        for op, size in extraction.hidden.items()
+        if graphs.has_attribute(op, bodies.EARLY)
+    )
+
+
 class _Extractor:
     def __init__(
         self,
@@ -71,7 +86,8 @@ class _Extractor:
         self._least_elements = least_elements if selection.is_automatic else 0
         self._buffers = Buffers(step, shapes)
         real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
-        self._contents = look_inside(real, shapes.batch)
+        self._inside = kinds_inside(real)
+        self._hidden = {op: bodies.hidden_bytes(op, shapes) for op in self._inside}
         self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
         # A whole step's calls have each warned already.
@@ -93,7 +109,7 @@ class _Extractor:
         for op in (*step.forward, *step.backward):
             # A v1 loop's back edge comes from an op later in the order, and is left out.
             inputs = self._numbered([tensor for tensor in op.inputs if tensor.op in latest])
-            outputs = self._numbered(op.outputs)
+            outputs = self._numbered([t for t in op.outputs if key(t) not in self._buffers.passed])
             before = [
                 parent for parent in op.control_inputs if not effects.may_be_regrouped(parent)
             ]
@@ -101,7 +117,7 @@ class _Extractor:
             follows = max((latest.get(parent, -1) for parent in before), default=-1)
             # A forward Shape runs as soon as its input exists, and holds nothing.
             unseen = self._buffers.is_view(op) or (op.type in op_types.SHAPES and op in forward)
-            if unseen or not (inputs or outputs):
+            if unseen or not (inputs or outputs or op.type in op_types.LOOPS | op_types.BRANCHES):
                 latest[op] = follows
                 continue
             latest[op] = len(ops)
@@ -127,7 +143,7 @@ class _Extractor:
             self._numbers,
             list(self._devices),
             self._obstacles,
-            self._contents,
+            self._hidden,
             undroppable,
         )
 
@@ -151,11 +167,12 @@ class _Extractor:
         return Op(
             inputs,
             outputs,
-            cost=costs.seconds(op, self._shapes),
+            cost=bodies.seconds(op, self._shapes),
             recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
             scratch=scratch,
             workspace=workspace,
+            pieces=_PIECES if op.type in OPAQUE else 1,
             device=self._device(op),
             in_place=op.type in op_types.IN_PLACE,
             early=op in self._step.early,
@@ -165,7 +182,7 @@ class _Extractor:
         )
 
     def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:
-        inside = self._contents.get(op, Contents()).op_types | {op.type}
+        inside = self._inside.get(op, frozenset()) | {op.type}
         real = self._step.shadows.stand_ins.get(op, op)
         reason = recomputable.plan_obstacle(real, inside, op in self._step.early)
         if self._selection.strategy == "speed" and inside & op_types.PRODUCTS:
@@ -199,7 +216,9 @@ class _Extractor:
             op = self._buffers.base(tensor).op
             if self._verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE and self._options.policy:
                 raise conflict(self._options.policy, op, reason)
-        return frozenset(self._numbered([tensor for tensor, _ in kept]))
+        # A copy cannot stand for what comes out of a loop.
+        passed = [t for (op, i), t in self._buffers.passed.items() if op.outputs[i].consumers()]
+        return frozenset(self._numbered([*(tensor for tensor, _ in kept), *passed]))
 
     def _undroppable(self) -> dict[int, str]:
         tied = comparisons.tied(self._step.backward)
@@ -229,7 +248,7 @@ class _Extractor:
                 total[self._device(op)] += size
         for tensor in self._step.surroundings.carried if self._step.surroundings else ():
             total[self._device(tensor.op)] += self._shapes.bytes(tensor)
-        for op, inside in self._contents.items():
-            total[self._device(op)] += inside.hidden_bytes
+        for op, size in self._hidden.items():
+            total[self._device(op)] += size
         self._devices = self._devices or {costs.device_name(""): 0}
         return tuple(total[device] for device in self._devices.values())

@@ -47,12 +47,12 @@ def _scaled_early(extraction: Extraction) -> list[Op]:
     It makes `(gradient * activation) * constant` into `gradient * (activation * constant)`.
     """
     problem = extraction.problem
-    backward = list(zip(extraction.ops, problem.ops, strict=True))[problem.forward :]
-    readers = Counter(tensor for _, op in backward for tensor in op.inputs)
+    backward = problem.ops[problem.forward :]
+    readers = Counter(tensor for op in backward for tensor in op.inputs)
     return [
         op
-        for real, op in backward
-        if op.is_regrouped and op.outputs and real.outputs[0].shape.is_fully_defined()
+        for op in backward
+        if op.is_regrouped and op.outputs
         if any(t in problem.saved and readers[t] > 1 for t in op.inputs)
     ]
 

@@ -48,14 +48,35 @@ def plan_obstacle(op: tf.Operation, inside: frozenset[str], is_early: bool) -> s
     return None if reason == CHOICE and is_early else reason
 
 
-def is_recorded_in_loops(op: tf.Operation) -> bool:
-    """Whether a loop keeps the op's results from every iteration, for its replay to read.
+def may_replay(op: tf.Operation, inside: frozenset[str]) -> bool:
+    """Whether a loop's or a branch's replay may run the op, with the op types `inside` it.
 
-    A replay makes both sides of a comparison anew, so only effects and indices need that.
+    A replay makes both sides of a comparison anew, so only effects and indices must be kept. The
+    caller sees to it that variables still hold what they did.
     """
-    reason = obstacle(op)
+    harmless = op_types.READS | op_types.CALLS | op_types.LOOPS | op_types.BRANCHES
+    if any(map(effects.is_stateful, (inside | {op.type}) - harmless)):
+        return False
     is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
-    return reason == STATEFUL or (reason == CHOICE and is_stackable and op.type != "Where")
+    return not (obstacle(op) == CHOICE and is_stackable and op.type != "Where")
+
+
+def masks_of_draws(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """Each is smaller than the stateful draw that it would be recomputed from."""
+    return {op for op in _noise(ops) if [t.dtype for t in op.outputs] == [tf.bool]}
+
+
+def _noise(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """Stateful draws, and what is made of nothing else."""
+    fixed, noise = shape_arithmetic(ops), set[tf.Operation]()
+    for op in ops:
+        varying = [tensor for tensor in op.inputs if tensor.op not in fixed]
+        is_draw = effects.is_stateful(op.type) and not any(
+            effects.is_differentiable(t) or t.dtype == tf.resource for t in varying
+        )
+        if is_draw or (varying and noise.issuperset(tensor.op for tensor in varying)):
+            noise.add(op)
+    return noise
 
 
 def region_may_drop(op: tf.Operation) -> bool:
@@ -72,14 +93,7 @@ def region_drops(
     """All that a region may drop and that is worth it."""
     fixed = shape_arithmetic(ops)
     # A dropout mask is smaller than the stateful draw that it would be recomputed from.
-    noise: set[tf.Operation] = set()
-    for op in ops:
-        varying = [tensor for tensor in op.inputs if tensor.op not in fixed]
-        is_draw = effects.is_stateful(op.type) and not any(
-            effects.is_differentiable(t) or t.dtype == tf.resource for t in varying
-        )
-        if is_draw or (varying and noise.issuperset(tensor.op for tensor in varying)):
-            noise.add(op)
+    noise = _noise(ops)
     saved = {op for op in ops if verdicts.get(op) in SAVED}
     for op in reversed(ops):
         if op.type in op_types.VIEWS and op in saved and op.inputs[0].op not in verdicts:

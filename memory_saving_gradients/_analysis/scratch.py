@@ -6,6 +6,8 @@ from itertools import groupby
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types, runtime
+from .._tensorflow.loops import written_handles
+from .bodies import bodies_of, inner_shapes, running_bytes
 from .costs import device_name
 from .shapes import Shapes
 
@@ -42,11 +44,20 @@ def scratch_bytes(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
         # A variable is copied before it is written, if a gradient op still holds its value.
         size = graphs.bytes_behind(op.inputs[0]) * (kind != "AssignVariableOp")
     elif kind in op_types.BRANCHES:
-        handles = (tensor for tensor in op.inputs if tensor.dtype == tf.resource)
-        size = _UPDATES_AT_ONCE * max(map(graphs.bytes_behind, handles), default=0)
+        written = map(graphs.bytes_behind, written_handles(op))
+        size = max(_UPDATES_AT_ONCE * max(written, default=0), _running(op, shapes))
+    elif kind in op_types.LOOPS:
+        size = _running(op, shapes)
     else:
         size = 0
     return size, size
+
+
+def _running(op: tf.Operation, shapes: Shapes) -> int:
+    """A body's own tensors, and the scratch space of its hungriest kernel."""
+    inner = [(body, inner_shapes(op, body, shapes)) for body in bodies_of(op)]
+    kernels = (scratch_bytes(o, sizes)[0] for body, sizes in inner for o in body.get_operations())
+    return running_bytes(op, shapes) + max(kernels, default=0)
 
 
 def _unfolded(op: tf.Operation, shapes: Shapes, room: int) -> int:

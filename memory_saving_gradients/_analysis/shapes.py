@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 # Keras's default batch, and a common sequence length.
 _ASSUMED_BATCH = 32
-_ASSUMED_LENGTH = 128
+ASSUMED_LENGTH = 128
 # Activations of this size dwarf any scratch space, as they do in a step that does not fit.
 _AMPLE_BYTES = 2**30
 _NOT_REPLAYED = contents.OPAQUE | op_types.V1_CONTROL_FLOW
@@ -81,6 +81,9 @@ class Shapes:
         self._batch = batch
         self.assumed: dict[str, Shape] = {}
         """The sizes that the graph does not fix and that the others follow from."""
+        self.inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
+        """Those of the bodies that have been looked into."""
+        self._lengths: dict[tuple[tf.Operation, int], int] = {}
         self._hints = hints
         self._shapes: dict[tf.Operation, list[Shape]] = {}
         self._scratch = tf.Graph()
@@ -113,6 +116,13 @@ class Shapes:
         shapes = self._shapes.get(tensor.op)
         return shapes[tensor.value_index] if shapes else ()
 
+    def value(self, tensor: tf.Tensor) -> int | None:
+        """An integer that follows from constants and the shapes."""
+        value = tf.get_static_value(tensor)
+        if value is None and tensor.op in self._twins:
+            value = graphs.evaluate(self._twin(tensor))
+        return None if value is None else int(value)
+
     def elements(self, tensor: tf.Tensor) -> int:
         return math.prod(self.of(tensor))
 
@@ -121,6 +131,7 @@ class Shapes:
         return self.elements(tensor) * width
 
     def _infer(self, op: tf.Operation) -> None:
+        self._follow_lists(op)
         twins = self._replay(op) or [None] * len(op.outputs)
         shapes, outputs = [], []
         for tensor, twin in zip(op.outputs, twins, strict=True):
@@ -131,6 +142,16 @@ class Shapes:
             outputs.append(twin)
         self._shapes[op], self._twins[op] = shapes, outputs
 
+    def _follow_lists(self, op: tf.Operation) -> None:
+        if op.type == "TensorListFromTensor":
+            self._lengths[op, 0] = (*self.of(op.inputs[0]), ASSUMED_LENGTH)[0]
+        elif op.type == "TensorListReserve":
+            self._lengths[op, 0] = self.value(op.inputs[1]) or ASSUMED_LENGTH
+        elif op.type == "Identity" or op.type in op_types.LOOPS:
+            for index, tensor in enumerate(op.inputs):
+                if (tensor.op, tensor.value_index) in self._lengths:
+                    self._lengths[op, index] = self._lengths[tensor.op, tensor.value_index]
+
     def _complete(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
         """The tensor's full shape: hinted, inferred, or else guessed. A handle may have none."""
         op, hint = tensor.op, self._hints.get(tensor.name)
@@ -138,7 +159,7 @@ class Shapes:
             return tuple(partial.as_list())
         if not effects.is_data(tensor.dtype):
             return hint
-        shape = self._guess(op, partial) if hint is None else hint
+        shape = self._guess(tensor, partial) if hint is None else hint
         # Data enters a step through placeholders, iterators, queues and optionals, which
         # tf.distribute unpacks in a cond.
         is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
@@ -166,8 +187,18 @@ class Shapes:
             ]
         return self._twins[tensor.op][tensor.value_index]
 
-    def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
+    def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
         """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        op = tensor.op
+        if op.type in op_types.LOOPS:
+            if partial.is_compatible_with(start := self.of(op.inputs[tensor.value_index])):
+                return start
+        elif op.type == "TensorListStack" and partial.rank:
+            items = op.inputs[0]
+            length = partial[0] or self._lengths.get((items.op, items.value_index), ASSUMED_LENGTH)
+            return (length, *(self.batch if size is None else size for size in partial[1:]))
+        elif op.type.startswith("CudnnRNN") and tensor.value_index == 3:
+            return (*self.of(op.inputs[0])[:2], *self.of(op.inputs[1])[::2], _reserved(op))
         if op.type.startswith("FusedBatchNorm") and partial.rank is None:
             return ()  # cuDNN's reserve space, which only its fused activations use.
         inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]
@@ -176,12 +207,21 @@ class Shapes:
             if partial.is_compatible_with(shape):
                 return shape
         if partial.rank is None:
-            return (self._batch, _ASSUMED_LENGTH) if op.type == "Placeholder" else ()
+            return (self._batch, ASSUMED_LENGTH) if op.type == "Placeholder" else ()
         like = next((s for s in [*inputs, *self.assumed.values()] if s), (self._batch,))
         return tuple(
-            size if size is not None else like[axis] if axis < len(like) else _ASSUMED_LENGTH
+            size if size is not None else like[axis] if axis < len(like) else ASSUMED_LENGTH
             for axis, size in enumerate(partial.as_list())
         )
+
+
+def _reserved(op: tf.Operation) -> int:
+    """How many states' worth cuDNN's recurrent kernel keeps of each step, for its gradient.
+
+    Its manual gives a function for this and no formula. So this counts what the manual's equations
+    need: each gate, and the states. It has not been measured.
+    """
+    return {b"lstm": 6, b"gru": 5}.get(op.get_attr("rnn_mode"), 2)
 
 
 def _may_hold_sizes(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> bool:

@@ -121,7 +121,7 @@ class FedSizes:
     def _looked_at(self, iterator: Any, function: TrainFunction) -> Any:
         """Takes one execution's batches, and returns an iterator over them for `function`."""
         strategy, count = self._model.distribute_strategy, self._model.steps_per_execution or 1
-        count = int(count.numpy() if tf.is_tensor(count) else count)
+        count = int(tf.convert_to_tensor(count))
         is_python = keras_package(self._model) == "keras" and not isinstance(
             function, tf.types.experimental.GenericFunction
         )

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from .._tensorflow import autograph
 from .._tensorflow.keras_losses import catching_losses
-from .._transforms.loops.body import LoopBody
-from .._transforms.loops.segments import run_loop
+from .._transforms.loops.scan import run_scan
 from .._transforms.regions.running import region
 
 Body = Callable[[Any, Any], tuple[Any, Any]]
@@ -67,9 +66,7 @@ def _in_graph(fn: Body, init: Any, xs: Any) -> tuple[Any, Any]:
         traces.append((y, added))
         return [*_leaves(carry), *_leaves(y), *(loss for _, loss in added.losses)]
 
-    specs = [tf.TensorSpec(t.shape, t.dtype) for t in carried]
-    specs += [tf.TensorSpec(x.shape[1:], x.dtype) for x in rows]
-    outputs = run_loop(LoopBody(body, specs), carried, rows)
+    outputs = run_scan(body, carried, rows)
     y, added = traces[-1]
     ys = outputs[len(carried) :]
     # Each layer ends with the losses that a Python loop would have left it.

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from .._analysis import recomputable
 from .._analysis.checkpoints import Selection
-from .._analysis.extract import Extraction
+from .._analysis.extract import Extraction, spared_bytes
 from .._options import Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
 from .._report.units import format_bytes
 from ..policies import _label
+from .closed import why_closed
 from .limits import Limit
 
 # Plans aim this far under a budget. On the benchmark models on a CPU, the allocator rounds kept
@@ -41,6 +42,8 @@ class Choice:
     warning: str | None = None
     error: str | None = None
     """Raised once it is known that planning the whole step cannot help."""
+    is_hopeless: bool = False
+    """Whether that is known already."""
 
     @property
     def is_below_floor(self) -> bool:
@@ -53,18 +56,23 @@ def choose(
     options: Options,
     plain: Schedule,
     limit: Limit | None,
+    stock_peak: int,
 ) -> Choice:
-    """Its schedule is `plain` itself if the graph is best left alone."""
+    """Its schedule is `plain` itself if nothing is recomputed, beyond the loops that are open."""
+    stock_peak += spared_bytes(extraction)
     problem = extraction.problem
     forced = problem.least.any()
     if limit is not None:
         if (plain.peak if limit.is_share else plain.worst / _SAFETY) <= limit.bytes and not forced:
-            return Choice(plain, ["Nothing is recomputed: the plain step fits the budget."])
-        trace = search.within_budget(problem, limit.bytes * _SAFETY - problem.slack)
-        choice = Choice(ordering.schedule(trace, limit.bytes * _SAFETY))
+            note = "Nothing is recomputed: the plain step fits the budget."
+            return Choice(plain, [note] if plain.peak >= stock_peak else [])
+        # A few large tensors may each be handed a block of nearly twice their size.
+        rounding = min(max(problem.sizes, default=0) / 2, (1 - _SAFETY) * limit.bytes)
+        aim = limit.bytes * _SAFETY - (0 if limit.is_share else rounding)
+        choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))
         floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)
         if floor > limit.bytes and not (limit.is_share and not limit.bytes):
-            _report_floor(choice, limit, floor, plain.peak, extraction, selection, options)
+            _report_floor(choice, limit, floor, stock_peak, extraction, selection, options)
     elif selection.is_automatic:
         choice = Choice(ordering.schedule(search.lowest_peak(problem), 0))
     elif selection.tensors:
@@ -84,7 +92,8 @@ def choose(
         outcome = "Little is saved"
     else:
         return choice
-    if limit is None or plain.peak > limit.bytes:
+    is_poor = choice.schedule.peak > _DISAPPOINTING * stock_peak
+    if is_poor and (limit is None or plain.peak > limit.bytes):
         choice.complaints.append(f"{outcome}: {_why_not(extraction, selection, choice.schedule)}.")
     return choice
 
@@ -106,10 +115,10 @@ def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> 
     problem, trace = extraction.problem, chosen.trace
     if not selection.is_automatic and not selection.tensors:
         return "the loss depends on none of the checkpoints"
-    hidden = Counter({op: inside.hidden_bytes for op, inside in extraction.contents.items()})
+    hidden = Counter(extraction.hidden)
     if 2 * hidden.total() > chosen.peak:
         ((op, _),) = hidden.most_common(1)
-        return f"loops or conds hold most of the peak, {op.name!r} for one, and they are opaque"
+        return f"loops or conds hold most of the peak, and {op.name!r} {why_closed(extraction, op)}"
     step = extraction.step
     captured = (op.outputs[0] for op in step.early if op.type == "Placeholder")
     if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak:
@@ -156,6 +165,10 @@ def _report_floor(
         f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
     )
     ways = f"Raise the budget{', keep less' if binding else ''} or use a smaller batch."
+    if fused := next(
+        (op for op in extraction.step.forward if op.type.startswith("CudnnRNN")), None
+    ):
+        ways += f" Or give the layer of {fused.name!r} use_cudnn=False, so that it can save."
     # An estimate of a kernel's own memory is too rough to refuse a step by.
     certain = floor - max((op.workspace for op in extraction.problem.ops), default=0)
     if not limit.is_strict or limit.bytes >= certain:
@@ -164,5 +177,4 @@ def _report_floor(
     choice.error = f"{message} {ways}"
     # Updates may yet free the gradients early. Nothing else about the whole step lowers a floor.
     freed = sum(extraction.problem.sizes[tensor] for tensor in extraction.problem.results)
-    if limit.bytes < certain - freed:
-        raise BelowFloorError(choice.error)
+    choice.is_hopeless = limit.bytes < certain - freed

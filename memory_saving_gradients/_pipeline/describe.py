@@ -1,22 +1,25 @@
 """Puts a schedule into names and numbers, for the report."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from .._analysis import contents, costs
+from .._analysis import bodies, contents, costs
 from .._analysis.checkpoints import Selection
-from .._analysis.extract import TOO_SMALL, Extraction
+from .._analysis.extract import TOO_SMALL, Extraction, spared_bytes
 from .._analysis.resident import Resident
+from .._analysis.shapes import ASSUMED_LENGTH
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.units import format_bytes
+from .._tensorflow import op_types
 from .choice import Choice
+from .closed import is_open, why_closed
 
 
 def describe(
@@ -34,10 +37,11 @@ def describe(
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
     total = sum(op.cost for op in problem.ops)
+    extra = sum(problem.ops[op].cost for op in copied) + sum(o.seconds for o in extraction.openings)
     there = held.get(extraction.devices[fullest], Resident())
     details = Details(
         strategy=selection.strategy,
-        extra_compute=sum(problem.ops[op].cost for op in copied) / total if total else 0.0,
+        extra_compute=extra / total if total else 0.0,
         variable_bytes=there.weights,
         state_bytes=there.state,
         input_bytes=there.inputs,
@@ -49,12 +53,14 @@ def describe(
         timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
         notes=(*notes, *selection.notes, *_caveats(extraction, trace)),
     )
+    spared = spared_bytes(extraction)
     devices = {
-        name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)))
+        name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)) + spared)
         for name, ours, theirs in zip(extraction.devices, chosen.memory, plain.memory, strict=True)
     }
     recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
-    return Plan(chosen.peak, plain.peak, devices, tuple(checkpoints), recomputed, details)
+    recomputed += tuple(opening.pair.forward.name for opening in extraction.openings)
+    return Plan(chosen.peak, plain.peak + spared, devices, tuple(checkpoints), recomputed, details)
 
 
 def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:
@@ -103,9 +109,8 @@ def _at_peak(
         alive.append(_info(extraction, extraction.tensors[tensor], role))
     alive += [
         TensorInfo(op.name, (size,), "uint8", size, "activation")
-        for op, contents in extraction.contents.items()
-        if (size := contents.hidden_bytes)
-        and costs.device_name(op.device) == extraction.devices[device]
+        for op, size in extraction.hidden.items()
+        if size and costs.device_name(op.device) == extraction.devices[device]
     ]
     op = trace.ticks[tick]
     if scratch := problem.ops[op].scratch:
@@ -127,30 +132,36 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
 
 def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
     shadows, notes = extraction.step.shadows, []
-    held = Counter({op: contents.hidden_bytes for op, contents in extraction.contents.items()})
+    held = Counter(extraction.hidden)
     for tensor in trace.kept.tolist():
         op = extraction.tensors[tensor].op
-        if (op := shadows.stand_ins.get(op, op)) in held:
+        if (op := shadows.stand_ins.get(op, op)) in held and op.type in op_types.CALLS:
             held[op] += extraction.problem.sizes[tensor]
-    if opaque := (+held).most_common():
-        named = ", ".join(f"{op.name} ({format_bytes(size)})" for op, size in opaque[:3])
-        more = f" and {len(opaque) - 3} more" if opaque[3:] else ""
+    if opened := [op for op in held if is_open(extraction, op)]:
+        notes.append(f"Replayed for their gradients: {_some(opened, held)}.")
+    if closed := [op for op, _ in (+held).most_common() if op not in opened]:
         notes.append(
-            "Write loops with scan, and put checkpoint inside calls and conds. These are opaque, "
-            f"and keep all that they need: {named}{more}."
+            f"These keep all that they need: {_some(closed, held)}. The first "
+            f"{why_closed(extraction, closed[0])}."
         )
-    # An opened call's count covers the loops inside it, whose shadows are among the contents too.
-    nested = contents.look_inside(dict.fromkeys(shadows.calls.values()), 1)
+    loops = (op for op in +held if op.type in op_types.LOOPS)
+    if loop := next((op for op in loops if bodies.most_trips(op, extraction.shapes) is None), None):
+        notes.append(
+            f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
+            " Give it maximum_iterations."
+        )
     graph = extraction.step.graph
-    nested |= {
-        op: contents
-        for op, contents in extraction.contents.items()
-        if op.graph is graph and op not in shadows.calls
-    }
-    if marks := sum(contents.marks for contents in nested.values()):
-        notes.append(f"Marks inside a nested function, cond or loop were not used: {marks}.")
+    calls = {*shadows.calls.values(), *(op for op in held if op.type in op_types.CALLS)}
+    called = (body for call in calls for body in bodies.bodies_of(call))
+    if marks := sum(len(contents.marked_ops(body)) for body in called):
+        notes.append(f"Marks inside a nested function were not used: {marks}.")
     if extraction.step.v1_loop:
         notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
     if needs_data_gates(graph):
         notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
     return notes
+
+
+def _some(ops: Sequence[tf.Operation], held: Mapping[tf.Operation, int]) -> str:
+    named = ", ".join(f"{op.name} ({format_bytes(held[op])})" for op in ops[:3])
+    return named + (f" and {len(ops) - 3} more" if ops[3:] else "")

@@ -11,10 +11,12 @@ import tensorflow as tf
 from .._analysis.checkpoints import select
 from .._analysis.shapes import infer_shapes, resolve_hints
 from .._analysis.step import GradientCall, find_step, tensors_in
-from .._options import Options
+from .._options import Budget, Options
 from .._report.plan import Plan
 from .._tensorflow import autograph, graphs
 from .._transforms.calls import opened_calls
+from .._transforms.loops.hook import noting_pairs
+from .openings import keeping
 from .planning import plan_and_rewrite, publish
 from .whole_step import PlannedCall, finish_later
 
@@ -62,7 +64,9 @@ def differentiate(
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
     _thread.depth += 1
     try:
-        gradients = stock(seeds)
+        is_plain = options.budget == Budget(1, is_share=True) and not options.device_memory
+        with noting_pairs(graph, None if is_plain else keeping(options)):
+            gradients = stock(seeds)
     finally:
         _thread.depth -= 1
     call = GradientCall(symbolic, tensors_in(seeds, graph), gradients, selection.tensors, first_new)

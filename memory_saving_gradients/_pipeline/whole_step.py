@@ -48,6 +48,7 @@ def finish_later(planned: PlannedCall) -> None:
     if not functions.will_finish(graph):
         with planned.outcome.edits:
             planned.outcome.announce()
+        planned.outcome.open_loops()
         return
     calls: list[PlannedCall] = graphs.attached(graph, "calls", list)
     if not calls:
@@ -72,6 +73,7 @@ def _finish(pending: list[PlannedCall], is_compiled: bool) -> None:
             outcomes = [planned.outcome for planned in calls]
         for outcome in outcomes:
             outcome.announce()
+            outcome.open_loops()
         if not all(planned.options.is_followed for planned in calls):
             _watch_sizes(outcomes)
 

@@ -33,6 +33,8 @@ class Op:
     """Bytes that the kernel holds only while it runs."""
     workspace: int = 0
     """The part of `scratch` that was found by measuring, and may differ on another machine."""
+    pieces: int = 1
+    """In how many blocks `scratch` is taken at least. A loop takes it a tensor at a time."""
     device: int = 0
     in_place: bool = False
     """Whether the first output may take over the buffer of an input that nothing else needs."""
@@ -117,7 +119,7 @@ class Problem:
 
         It hands out a free block whole unless the rest would be as large again, or 128 MiB.
         """
-        largest = max([0, *self.sizes, *(op.scratch for op in self.ops)])
+        largest = max([0, *self.sizes, *(op.scratch // op.pieces for op in self.ops)])
         return min(largest, 2**27) // 2
 
     @cached_property

@@ -61,13 +61,17 @@ def differentiated_bodies(op: tf.Operation) -> Sequence[tf.Graph]:
     It builds them afresh for an op that was copied or loaded, unless they are cached on the op.
     """
     if op.type in op_types.LOOPS:
-        names, bodies = ["_body_graph"], [while_v2._get_graph(op, "body", "_body_graph")]
-    elif op.type in op_types.BRANCHES:
-        bodies = list(cond_v2.get_func_graphs(op))
-        cases = [f"_branch_graph_{index}" for index in range(len(bodies))]
-        names = cases if op.type.endswith("Case") else ["_true_graph", "_false_graph"]
+        bodies = [while_v2._get_graph(op, "body", "_body_graph")]
     else:
-        return []
-    for name, body in zip(names, bodies, strict=True):
-        setattr(op, name, body)
+        bodies = list(cond_v2.get_func_graphs(op)) if op.type in op_types.BRANCHES else []
+    set_bodies(op, bodies)
     return bodies
+
+
+def set_bodies(op: tf.Operation, bodies: Sequence[tf.Graph]) -> None:
+    if op.type.endswith("Case"):
+        names = [f"_branch_graph_{index}" for index in range(len(bodies))]
+    else:
+        names = ["_body_graph"] if op.type in op_types.LOOPS else ["_true_graph", "_false_graph"]
+    for name, body in zip(names, bodies, strict=False):
+        setattr(op, name, body)

@@ -9,9 +9,10 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
     gradients_impl,
+    gradients_util,
 )
 
-from .graphs import identity_n, intercepting_captures
+from .graphs import intercepting_captures
 
 # Taken from where they are defined, which no patch touches, so that a patch cannot call itself.
 STOCK_GRADIENTS_MODULE = gradients_impl
@@ -33,37 +34,35 @@ def is_recording() -> bool:
     return bool(record.could_possibly_record())
 
 
-def with_gradient(
-    outputs: Sequence[tf.Tensor],
-    inputs: Sequence[tf.Tensor],
-    gradient: Callable[[list[tf.Tensor], list[tf.Tensor], list[Any]], list[Any]],
-) -> list[tf.Tensor]:
-    """Passes `outputs` on. `gradient(outputs, inputs, seeds)` takes theirs straight to `inputs`.
+def as_one_op(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> None:
+    """Shows tapes a piece of a graph that they have not seen, and differentiates it symbolically.
 
-    `tf.custom_gradient` would register the function globally and so keep its graph alive. Here,
-    a graph that is exported falls back to the stock gradient.
+    A tape that could be differentiated again would have a loop keep all its iterations. `inputs`
+    must not depend on each other.
     """
-    count = len(outputs)
+    source = outputs[0].graph
 
-    def of_op(op: tf.Operation, *seeds: Any) -> list[Any]:
-        slopes = gradient(op.outputs[:count], list(op.inputs[count:]), list(seeds[:count]))
-        return [None] * count + slopes
+    def gradient(*seeds: Any) -> list[Any]:
+        pairs = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None]
+        with unrecorded():
+            fresh = [tf.identity(tf.convert_to_tensor(seed)) for _, seed in pairs]
+        # Recording must be on here, since a custom gradient may use a tape of its own.
+        slopes = gradients_util._GradientsHelper(
+            [y for y, _ in pairs], list(inputs), fresh, stop_gradients=inputs, src_graph=source
+        )
+        if is_recording() and tf.compat.v1.get_default_graph() is source:
+            slopes = [None if s is None else tf.convert_to_tensor(s) for s in slopes]
+            for (_, seed), passed in zip(pairs, fresh, strict=True):
+                record.record_operation("Identity", [passed], [seed], lambda slope: [slope])
+            if found := [slope for slope in slopes if slope is not None]:
+                as_one_op(found, [*inputs, *fresh])
+        return list(slopes)
 
-    passed = identity_n([*outputs, *inputs], "checkpoint")
-    op = passed[0].op
-    op._gradient_function = of_op
-    record.record_operation(
-        "Checkpoint", passed[:count], list(inputs), lambda *seeds: of_op(op, *seeds)[count:]
-    )
-    return list(passed[:count])
+    record.record_operation("Checkpoint", list(outputs), list(inputs), gradient)
 
 
 def copy_gradient(source: tf.Operation, target: tf.Operation) -> None:
     target._gradient_function = source._gradient_function
-
-
-def has_custom_gradient(op: tf.Operation) -> bool:
-    return "_gradient_op_type" in op.node_def.attr
 
 
 def redirect_gradient(copy: tf.Operation, swap: Callable[[tf.Tensor], tf.Tensor]) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import ops
 
-from .graphs import copy_handle_data
+from .graphs import attached, copy_handle_data
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
@@ -77,7 +77,12 @@ def _traced_function(call: tf.Operation) -> Any:
 
 def will_finish(graph: tf.Graph) -> bool:
     """Whether the graph is a function that is being traced, with its effects put in order."""
-    return bool(graph.building_function and graph._add_control_dependencies)
+    is_ordered = graph.building_function and graph._add_control_dependencies
+    return bool(is_ordered and not _finished(graph))
+
+
+def _finished(graph: tf.Graph) -> list[bool]:
+    return attached(graph, "finished", list)
 
 
 def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
@@ -90,6 +95,7 @@ def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
     class Effects(list[tf.Operation]):
         def extend(self, effects: Iterable[tf.Operation]) -> None:
             graph.control_outputs = [*self, *effects]
+            _finished(graph).append(True)
             callback()
 
     graph.control_outputs = Effects(graph.control_outputs)

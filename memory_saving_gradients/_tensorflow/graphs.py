@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import record
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, tensor_util
 from tensorflow.python.ops import (
     handle_data_util,
 )
@@ -86,9 +86,32 @@ def attributes_of(op: tf.Operation, graph: tf.Graph) -> dict[str, Any]:
     return attributes
 
 
+def set_attribute(op: tf.Operation, name: str, value: int | list[int] | list[float]) -> None:
+    """A name that starts with an underscore needs no definition, and passes to the op's copies."""
+    attribute = tf.compat.v1.AttrValue()
+    if isinstance(value, list):
+        (attribute.list.f if isinstance(value[0], float) else attribute.list.i).extend(value)
+    else:
+        setattr(attribute, "b" if isinstance(value, bool) else "i", value)
+    op._set_attr(name, attribute)
+
+
+def has_attribute(op: tf.Operation, name: str) -> bool:
+    try:
+        op.get_attr(name)
+    except ValueError:
+        return False
+    return True
+
+
+def evaluate(tensor: tf.Tensor) -> Any:
+    """The value of a tensor that follows from constants and static shapes, or else None."""
+    return tensor_util.try_evaluate_constant(tensor)
+
+
 def shield_from_grappler(op: tf.Operation) -> None:
     """Grappler then neither removes the op nor changes what it computes."""
-    op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    set_attribute(op, "_grappler_do_not_remove", True)
 
 
 def set_device(op: tf.Operation, device: str) -> None:
@@ -131,7 +154,13 @@ def intercepting_captures(
 ) -> Iterator[None]:
     """Lets `swap` replace each tensor of another graph that an op of `graph` is about to read."""
     capture = graph.capture
-    graph.capture = lambda tensor, *args, **kwargs: capture(swap(tensor), *args, **kwargs)
+
+    def swapping(tensor: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
+        # In a loop's gradient a capture is an op, which must not wait as its first reader does.
+        with no_control_dependencies(graph):
+            return capture(swap(tensor), *args, **kwargs)
+
+    graph.capture = swapping
     try:
         yield
     finally:

@@ -47,6 +47,9 @@ LINEAR = _family(
 
 REDUCTIONS = _family("Max Mean Min Prod Sum")
 
+# They take a variable's handle and leave the variable as it is.
+READS = _family("ReadVariableOp ResourceGather ResourceGatherNd VariableShape")
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.

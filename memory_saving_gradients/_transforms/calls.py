@@ -9,7 +9,7 @@ call instead, and the call returns nothing in place of the intermediates that ar
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -193,6 +193,12 @@ def _expose(wanted: dict[Key, tuple[Calls, tf.Tensor]]) -> dict[Key, tf.Tensor]:
             for shadow, output in zip(shadows, outputs, strict=True):
                 wanted[shadow] = wanted[shadow][0][:-1], output
     return {shadow: tensor for shadow, (_, tensor) in wanted.items()}
+
+
+def trim_call(call: tf.Operation, is_read: Callable[[tf.Tensor], bool]) -> None:
+    if inline.is_inlinable(call):
+        used = {index for index, tensor in enumerate(call.outputs) if is_read(tensor)}
+        functions.call_function(call, _trimmed(call, used))
 
 
 def _trimmed(call: tf.Operation, used: set[int]) -> Any:

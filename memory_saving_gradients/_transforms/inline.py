@@ -44,10 +44,20 @@ def replay(
     """Returns what stands for `body.outputs`."""
     values: dict[Key, tf.Tensor] = dict(zip(map(key, body.inputs), inputs, strict=True))
     arguments = {tensor.op for tensor in body.inputs}
+    ops = inputs_first(body.get_operations(), lambda tensor: True)
+    made = replay_ops([op for op in ops if op not in arguments], values, emit, calls)
+    if regions_of(body):
+        new = tf.compat.v1.get_default_graph().get_operations()
+        carry_regions(body, {op: new[span] for op, span in made.items()})
+    return [values[key(tensor)] for tensor in body.outputs]
+
+
+def replay_ops(
+    ops: Sequence[tf.Operation], values: dict[Key, tf.Tensor], emit: Emit = copy, calls: Calls = ()
+) -> dict[tf.Operation, slice]:
+    """Adds their outputs to `values`. Returns where each op's copies lie among the graph's ops."""
     graph, made = tf.compat.v1.get_default_graph(), {}
-    for op in inputs_first(body.get_operations(), lambda tensor: True):
-        if op in arguments or op.type == "NoOp":
-            continue
+    for op in (op for op in ops if op.type != "NoOp"):
         given = [values[key(tensor)] for tensor in op.inputs]
         start = graphs.operation_count(graph)
         if is_inlinable(op):
@@ -58,10 +68,7 @@ def replay(
         if op.type == "IdentityN" and outputs[0].op.type == "IdentityN":
             formulas.redirect_gradient(outputs[0].op, partial(_counterpart, values))
         values.update(zip(map(key, op.outputs), outputs, strict=False))
-    if regions_of(body):
-        ops = graph.get_operations()
-        carry_regions(body, {op: ops[span] for op, span in made.items()})
-    return [values[key(tensor)] for tensor in body.outputs]
+    return made
 
 
 def _counterpart(values: dict[Key, tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:

@@ -144,18 +144,11 @@ def one_batch(model):
     model.train_on_batch(X[:ROWS], Y[:ROWS])
 
 
-def test_recurrent_layers_say_why_they_do_not_save(caplog):
-    check_training(keras, lambda k: recurrent(lstm), train=one_batch, saves=0.8)
-    assert "loops or conds hold most of the peak" in caplog.text
-    plan = msg.last_plan()
-    assert sum(row.bytes for row in plan._rows()) > 0.8 * plan.peak_bytes
-
-
 def test_unrolled_recurrent_layers_save():
     check_training(keras, lambda k: recurrent(partial(lstm, unroll=True)), train=one_batch)
 
 
-def test_a_checkpointed_cell_saves_and_a_checkpointed_layer_warns(caplog):
+def test_a_checkpointed_cell_saves():
     def cell(wrap, **kwargs):
         return keras.layers.RNN(wrap(keras.layers.LSTMCell(16)), **kwargs)
 
@@ -167,9 +160,6 @@ def test_a_checkpointed_cell_saves_and_a_checkpointed_layer_warns(caplog):
         train=one_batch,
         saves=1.4,
     )
-    assert "cannot recompute" not in caplog.text
-    tf.function(msg.checkpoint(lstm())).get_concrete_function(tf.ones((2, 3, 4)))
-    assert "checkpoint cannot recompute the loop" in caplog.text
 
 
 def test_gradient_accumulation_saves():

@@ -9,7 +9,6 @@ from support import (
     ROWS,
     WIDTH,
     chain,
-    chain_plan,
     check,
     compare,
     data,
@@ -126,15 +125,7 @@ def test_after_a_failed_call_gradients_can_be_taken_again(again):
 
 
 def test_what_stays_opaque_is_named_with_its_bytes():
-    def loop(x):
-        step = lambda i, y: (i + 1, tf.tanh(y))  # noqa: E731
-        return tf.while_loop(lambda i, _: i < 20, step, (0, x), name="recurrence")[1]
-
-    text = " ".join(str(chain_plan(every(DEPTH, loop))).split())
-    assert "recurrence (10.5 MiB)" in text and "scan" in text and "checkpoint inside" in text
-
     ws = weights()
     compiled = tf.function(lambda x: chain(x, ws), jit_compile=True)
-    assert "StatefulPartitionedCall (1" in " ".join(
-        str(plan_of(lambda x: msg.gradients(compiled(x), ws))).split()
-    )
+    text = " ".join(str(plan_of(lambda x: msg.gradients(compiled(x), ws))).split())
+    assert "StatefulPartitionedCall (1" in text and "checkpoint or scan inside" in text

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..._tensorflow import concrete, control_flow, eager, formulas, graphs, op_types
 from ..._tensorflow.differentiation import surround_graph_gradients
 from ...policies import Policy
-from ..loops.segments import is_scan
+from ..loops.hook import always_open
 from .backward import with_regions
 from .calls import twins
 from .marks import mark_region
@@ -43,12 +43,8 @@ def _marked(policy: Policy | None) -> Iterator[None]:
     yield
     ops = graph.get_operations()[start:]
     mark_region(ops, policy)
-    if loop := next((op for op in ops if op.type in op_types.LOOPS and not is_scan(op)), None):
-        logger.warning(
-            "checkpoint cannot recompute the loop %r as a whole. It recomputes each step, and "
-            "keeps every step's carry. scan keeps only the square root of them.",
-            loop.name,
-        )
+    for loop in (op for op in ops if op.type in op_types.LOOPS):
+        always_open(loop)
     if control_flow.has_v1_control_flow(graph) and any(map(control_flow.in_v1_control_flow, ops)):
         logger.warning(
             "checkpoint cannot recompute what is inside v1 control flow. Call "

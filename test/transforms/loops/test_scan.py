@@ -70,6 +70,7 @@ def nested_problem(loop):
             carry, ys = loop(cell, init, (xs, ids))
             loss = tf.reduce_sum(carry["h"] ** 2) + tf.reduce_sum(ys[0] ** 2)
         slopes = tape.gradient(loss, [xs, w, table, unused, *dense.trainable_variables])
+        assert tf.executing_eagerly() or isinstance(slopes[2], tf.Tensor)
         return loss, ys[2], [None if g is None else tf.convert_to_tensor(g) for g in slopes]
 
     return step
@@ -136,6 +137,20 @@ def test_dropout_is_replayed_and_effects_happen_once_a_step(mode, kind):
     ys, slope = step(sequence(10))
     np.testing.assert_allclose(slope, 2 * ys, rtol=1e-5)
     assert counter.numpy() == 10 and len({mask.tobytes() for mask in ys.numpy() == 0}) == 10
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_nested_tapes_give_second_derivatives(mode):
+    (w,), xs = weights(1), sequence(7)
+
+    def step(loop):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = loss_of(loop(lambda h, x: (tf.tanh(h @ w + x), h), xs[0], xs)[0])
+            penalty = loss_of(inner.gradient(loss, w))
+        return outer.gradient(penalty, w)
+
+    assert_same(MODES[mode](step)(msg.scan), step(unrolled))
 
 
 @pytest.mark.parametrize(

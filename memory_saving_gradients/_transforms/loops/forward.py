@@ -1,0 +1,95 @@
+"""Has a forward loop or conditional keep what a replay needs, and let go of the rest."""
+
+from functools import partial
+
+import tensorflow as tf
+
+from ..._analysis import contents
+from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing, passed_on
+from ..._analysis.step import walk_back
+from ..._tensorflow import control_flow, graphs, loops, op_types
+from ..calls import trim_call
+
+# An attribute of a stock gradient op that has been replaced, and no longer does anything.
+IDLE = "_memory_saving_idle"
+
+
+def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
+    """Every iteration writes its carry here. The last to write to a slot starts a segment."""
+    if spacing.density:
+        root = tf.math.ceil(spacing.density * tf.sqrt(tf.cast(iteration, tf.float32)))
+        return tf.minimum(iteration, tf.cast(root, iteration.dtype))
+    span = int(spacing.span)
+    return iteration if span == 1 else (iteration + (span - 1)) // span
+
+
+def keep_in_list(loop: tf.Operation, tensor: tf.Tensor, spacing: Spacing = EACH) -> tf.Tensor:
+    """Returns a list of the values that a tensor of the body takes."""
+    is_compiled = control_flow.compiled_by_xla(loop.graph)
+
+    def write(items: tf.Tensor) -> tf.Tensor:
+        slot = tf.cast(slot_of(tensor.graph.inputs[0], spacing), tf.int32)
+        items = tf.raw_ops.TensorListSetItem(
+            input_handle=items,
+            index=slot,
+            item=tensor,
+            resize_if_index_out_of_bounds=not is_compiled,
+        )
+        graphs.set_attribute(items.op, SPACING, list(map(float, spacing)))
+        return items
+
+    with loop.graph.as_default(), graphs.no_control_dependencies(loop.graph):
+        size = tf.cast(slot_of(loop.inputs[1], spacing) + 1, tf.int32) if is_compiled else 0
+        empty = loops.reserve_list(tensor, size)
+    return loops.add_variable(loop, empty, write)
+
+
+def keep_last(loop: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
+    """Returns the last value of a tensor of the body."""
+    with loop.graph.as_default(), graphs.no_control_dependencies(loop.graph):
+        # Grappler takes the first value's shape for the last one's, so a scalar will not do.
+        start = tf.zeros(tensor.shape, tensor.dtype)
+    return loops.add_variable(loop, start, lambda _: tf.identity(tensor))
+
+
+def let_go(op: tf.Operation, running: set[tf.Operation] | None = None) -> None:
+    """Stops filling the lists and optionals that nothing reads, in nested ops too.
+
+    An op with effects makes all its outputs, read or not. XLA drops them by itself.
+    """
+    is_compiled = control_flow.compiled_by_xla(op.graph)
+    is_read = partial(_is_read, running)
+    for body in control_flow.differentiated_bodies(op):
+        unread = set()
+        for index, output in enumerate(map(passed_on, body.outputs)):
+            is_store = output.op.type in ("TensorListPushBack", "OptionalFromValue")
+            if is_store and output is body.outputs[index] and not is_read(op.outputs[index]):
+                unread.add(index)
+                graphs.set_attribute(output.op, UNREAD, True)
+                if not is_compiled:
+                    with body.as_default():
+                        tf.identity(output)  # A later gradient expects each list to have a reader.
+                        is_loop = op.type in op_types.LOOPS
+                        body.outputs[index] = (
+                            body.inputs[index] if is_loop else tf.raw_ops.OptionalNone()
+                        )
+        results = [t.op for index, t in enumerate(body.outputs) if index not in unread]
+        alive = set(walk_back([*results, *body.control_outputs]))
+        for inner in (inner for inner in body.get_operations() if inner.type in contents.OPAQUE):
+            if inner.type not in op_types.CALLS:
+                let_go(inner, alive)
+            elif not is_compiled:
+                trim_call(inner, partial(_is_read, alive))
+    loops.redefine(op)
+
+
+def _is_read(running: set[tf.Operation] | None, tensor: tf.Tensor) -> bool:
+    returned = tensor.graph.outputs if tensor.graph.building_function else ()
+    readers = [op for op in tensor.consumers() if running is None or op in running]
+    # Differentiation makes zeros for every output, whether it goes on to use them or not.
+    return any(tensor is output for output in returned) or any(
+        _is_read(running, op.outputs[0])
+        if op.type == "ZerosLike"
+        else not graphs.has_attribute(op, IDLE)
+        for op in readers
+    )
