@@ -23,7 +23,10 @@ SUITES = {
     "nested": "structures.nested",
     "replicas": "structures.replicas",
     "gpt2": "published.gpt2",
+    "chunks": "chunks.chunks",
+    "chunks-llm": "chunks.keras_hub_models",
     "pytorch": "pytorch.frontier",
+    "pytorch-long": "pytorch.long_context",
 }
 
 

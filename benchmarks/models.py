@@ -64,16 +64,18 @@ def transformer_block(length: int, width: int, dropout: float) -> keras.Model:
     return keras.Model(x, layers.Add()([middle, y]))
 
 
-def gpt(blocks: int, length: int = 256, width: int = 128, dropout: float = 0.1) -> keras.Model:
-    """Pre-norm blocks with four heads, a causal mask and GELU, over a vocabulary of 256."""
+def gpt(
+    blocks: int, length: int = 256, width: int = 128, dropout: float = 0.1, words: int = 256
+) -> keras.Model:
+    """Pre-norm blocks with four heads, a causal mask and GELU."""
     return keras.Sequential(
         [
             keras.Input((length,), dtype="int32"),
-            layers.Embedding(256, width),
+            layers.Embedding(words, width),
             Positions(),
             *(transformer_block(length, width, dropout) for _ in range(blocks)),
             layers.LayerNormalization(),
-            layers.Dense(256),
+            layers.Dense(words),
         ]
     )
 
@@ -133,13 +135,14 @@ def application(name: str, size: int) -> keras.Model:
 _NAMED: dict[str, Callable[[], Workload]] = {
     "unet": lambda: workload(unet(), 8),
     "nested-unet": lambda: workload(unet(nested=True), 8),
+    "lm-4": lambda: workload(gpt(4, length=4096, words=32768), 1),
     "lstm": lambda: workload(unrolled_lstm(), 512),
 }
 
 
 def by_name(name: str) -> Workload:
-    """Builds `resnet-56x64` or `gpt-12x8` (depth x batch), `unet`, `nested-unet`, `lstm`, or a
-    model of keras.applications such as `DenseNet121-128x16` (image size x batch)."""
+    """Builds `resnet-56x64` or `gpt-12x8` (depth x batch), `unet`, `nested-unet`, `lstm`, `lm-4`,
+    or a model of keras.applications such as `DenseNet121-128x16` (image size x batch)."""
     keras.utils.set_random_seed(0)
     if name in _NAMED:
         return _NAMED[name]()

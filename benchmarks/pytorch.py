@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice
 from statistics import median
 from typing import Any
 
@@ -40,16 +40,17 @@ class Transformer(nn.Module):
         )
 
     def forward(self, x: Any) -> Any:
-        heads = self.project(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(*heads, dropout_p=0.1, is_causal=True)
+        q, k, v = self.project(x).unflatten(-1, (3, 4, 32)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1, is_causal=True)
         x = x + self.output(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
 class Tokens(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, words: int, length: int) -> None:
         super().__init__()
-        self.table, self.positions = nn.Embedding(256, 128), nn.Parameter(torch.randn(256, 128))
+        self.table = nn.Embedding(words, 128)
+        self.positions = nn.Parameter(torch.randn(length, 128))
 
     def forward(self, tokens: Any) -> Any:
         return self.table(tokens) + self.positions
@@ -66,10 +67,13 @@ def _resnet() -> tuple[Any, Any, Any]:
     return model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,))
 
 
-def _gpt() -> tuple[Any, Any, Any]:
-    blocks = nn.Sequential(*(Transformer() for _ in range(12)))
-    model = nn.Sequential(Tokens(), blocks, nn.Sequential(nn.LayerNorm(128), nn.Linear(128, 256)))
-    return model, torch.randint(256, (8, 256)), torch.randint(256, (8, 256))
+def _gpt(
+    depth: int = 12, batch: int = 8, length: int = 256, words: int = 256
+) -> tuple[Any, Any, Any]:
+    blocks = nn.Sequential(*(Transformer() for _ in range(depth)))
+    head = nn.Sequential(nn.LayerNorm(128), nn.Linear(128, words))
+    tokens = torch.randint(words, (2, batch, length))
+    return nn.Sequential(Tokens(words, length), blocks, head), tokens[0], tokens[1]
 
 
 def _peak(step: Callable[[], Any]) -> int:
@@ -80,7 +84,9 @@ def _peak(step: Callable[[], Any]) -> int:
     return int(max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))))
 
 
-def _steps(model: Any, inputs: Any, labels: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+def _steps(
+    model: Any, inputs: Any, labels: Any, lengths: tuple[int, ...] = (1, 2, 3)
+) -> Iterator[tuple[str, Callable[[], Any]]]:
     def step_of(forward: Callable[[Any], Any]) -> Callable[[], Any]:
         def step() -> Any:
             loss = functional.cross_entropy(forward(inputs).flatten(0, -2), labels.flatten())
@@ -95,7 +101,7 @@ def _steps(model: Any, inputs: Any, labels: Any) -> Iterator[tuple[str, Callable
         return model[2](x)
 
     yield "plain", step_of(model)
-    placements = {n: step_of(lambda x, n=n: segmented(x, n)) for n in (1, 2, 3)}  # type: ignore[misc]
+    placements = {n: step_of(lambda x, n=n: segmented(x, n)) for n in lengths}  # type: ignore[misc]
     best = min(placements, key=lambda n: _peak(placements[n]))
     yield f"checkpoint, every {best}", placements[best]
     for budget in (1.0, 0.5, 0.25, 0.1):
@@ -116,9 +122,17 @@ def _seconds(step: Callable[[], Any]) -> float:
 
 
 def frontier(rounds: int) -> Iterator[dict[str, Any]]:
+    return _compare({"resnet-56x64": _steps(*_resnet()), "gpt-12x8": _steps(*_gpt())}, rounds)
+
+
+def long_context(rounds: int) -> Iterator[dict[str, Any]]:
+    """The plain step, and a checkpoint round each block."""
+    return _compare({"lm-4": islice(_steps(*_gpt(4, 1, 4096, 32768), (1,)), 2)}, rounds)
+
+
+def _compare(models: dict[str, Iterator[Any]], rounds: int) -> Iterator[dict[str, Any]]:
     """Each candidate takes turns with the plain step, since a new budget discards the last."""
-    for name, build in (("resnet-56x64", _resnet), ("gpt-12x8", _gpt)):
-        steps = _steps(*build())
+    for name, steps in models.items():
         _, plain = next(steps)
         base = _peak(plain)
         yield {

@@ -42,6 +42,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--checkpoints", choices=STRATEGIES, default="auto")
         command.add_argument("--memory-budget", help="a share (0.5, 50%%) or bytes (6GiB)")
         command.add_argument("--device-memory", help="each device's size (16GiB), or auto")
+        command.add_argument(
+            "--chunking", action=argparse.BooleanOptionalAction, help="of large tensors"
+        )
         command.add_argument("script", metavar="script.py [args]", nargs=argparse.PARSER)
     options = parser.parse_args(argv)
 
@@ -83,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         def switch_on() -> None:
             limits = {name: vars(options)[name] for name in _LIMITS}
-            undo.enter_context(msg.patch(options.checkpoints, **limits))
+            undo.enter_context(msg.patch(options.checkpoints, chunking=options.chunking, **limits))
             if options.command == "profile":
                 from ._profiler.next_step import NextStep
 

@@ -36,6 +36,7 @@ class Options:
     shape_hints: tuple[tuple[Any, tuple[int, ...]], ...] = ()
     device_memory: int | str | None = None
     """Bytes, or "auto"."""
+    chunking: bool | None = None
     is_training: bool = False
     """Whether training may be under way, so that a budget which cannot be met only warns."""
     is_followed: bool = False
@@ -57,11 +58,17 @@ def parse_options(
     policy: Policy | None,
     hints: ShapeHints,
     device_memory: DeviceMemory,
+    chunking: bool | None = None,
 ) -> Options:
+    if chunking is not None and not isinstance(chunking, bool):
+        raise TypeError(
+            f"chunking={chunking!r} is not a switch. Pass True, False, or None for True unless op "
+            "determinism is on. The chunks' sizes follow from memory_budget or device_memory."
+        )
     budget = None if memory_budget is None else parse_budget(memory_budget)
     total = None if device_memory is None else parse_device_memory(device_memory)
     wanted = _parse_checkpoints(checkpoints, budget is not None or total is not None)
-    return Options(wanted, budget, check_policy(policy), _parse_hints(hints), total)
+    return Options(wanted, budget, check_policy(policy), _parse_hints(hints), total, chunking)
 
 
 def parse_budget(value: object) -> Budget:

@@ -18,6 +18,9 @@ from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state
+from memory_saving_gradients._analysis.chunks import regions
+from memory_saving_gradients._analysis.chunks.axes import Axis
+from memory_saving_gradients._pipeline import chunking
 from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
 
@@ -186,6 +189,25 @@ def nudged_copies():
 
     with mock.patch.object(graphs, "create_op", create_nudged):
         with mock.patch.object(EagerOp, "run", run_nudged):
+            yield
+
+
+@contextlib.contextmanager
+def forced_chunks(rows, dim=0):
+    """Under a roomy budget, chunks all that follows this axis of the first input, however small."""
+
+    def choose(self, base, limit, edits):
+        seed = next(op for op in self._ops if op.type == "Placeholder" and op.name == "x").outputs[
+            0
+        ]
+        sizes = self._rules.sizes
+        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), self._rules, None)
+        found = self._find([t for t in self._tensors if (t.op, t.value_index) in axes], axes)
+        sized = [(rows, 0, 0.0)] * len(found.loops) if found else []
+        return found and chunking.Proposal(found, self._rules, sized, 0.0, base)
+
+    with mock.patch.object(chunking.Chunking, "choose", choose):
+        with mock.patch.object(regions, "_LEAST_GAIN", 0):
             yield
 
 

@@ -27,7 +27,7 @@ from random_graphs import (
     graphs,
     traced,
 )
-from support import assert_same, loss_of, nudged_copies, v1_control_flow
+from support import assert_same, forced_chunks, loss_of, nudged_copies, v1_control_flow
 
 import memory_saving_gradients as msg
 from memory_saving_gradients import CheckpointPolicy, policies
@@ -66,7 +66,7 @@ def agree(graph, outcome, is_nudged=False):
     assert_same(results[1], results[0], tolerance=2e-2 if is_coarse else 1e-4)
 
 
-@examples(0.25)
+@examples(0.2)
 @given(
     graph=graphs(),
     strategy=st.sampled_from(["auto", "memory", "speed"]),
@@ -105,6 +105,34 @@ def test_planned_gradients(graph, strategy, budget, policy, way, rows, is_nudged
         assert peaks[1] < peaks[0]
 
 
+@examples(0.1)
+@given(
+    graph=graphs(SMOOTH | EFFECTS | {"loop": None, "sort": None}),
+    dim=st.integers(0, 1),
+    chunk=st.sampled_from([3, 256, 300]),
+    rows=st.sampled_from([ROWS, None]),
+    is_tape=st.booleans(),
+)
+def test_chunks_along_either_axis(graph, dim, chunk, rows, is_tape):
+    options = {"memory_budget": "1GiB", "shape_hints": {"x": X.shape}}
+
+    def outcome(world, ours):
+        def step(x):
+            with msg.GradientTape(**options) if ours else tf.GradientTape() as tape:
+                tape.watch(x)
+                values = world.forward(graph, x)
+                loss = loss_of(values[-1])
+            gradients = partial(msg.gradients, **options) if ours else tf.gradients
+            slopes = (tape.gradient if is_tape else gradients)(loss, [x, *world.weights])
+            return loss, values[len(values) // 2], slopes
+
+        with forced_chunks(3 if dim else chunk, dim):
+            run = traced(step).get_concrete_function(tf.TensorSpec((rows, WIDTH)))
+        return run(tf.constant(X if rows else X[:1000])), world.counter.numpy()
+
+    agree(graph, outcome)
+
+
 @examples(0.05)
 @given(graph=graphs(SMOOTH | FLOW | CALLS), budget=budgets)
 def test_keras_training(graph, budget):
@@ -126,7 +154,7 @@ def test_keras_training(graph, budget):
     agree(graph, outcome)
 
 
-@examples(0.3)
+@examples(0.25)
 @given(
     graph=graphs(most=10),
     mode=st.sampled_from(["eager", "eager", "traced", "traced forward"]),

@@ -9,6 +9,7 @@ import tensorflow as tf
 from .._tensorflow import functions, graphs, op_types
 from . import contents, costs, effects
 from .shapes import ASSUMED_LENGTH, Shapes
+from .stand_ins import chunk_loop
 from .step import inputs_first
 
 # Attributes that opening a loop leaves: on a write to a list, its spacing, and on a stock list or
@@ -90,7 +91,7 @@ def most_trips(loop: tf.Operation, shapes: Shapes) -> int | None:
         for bound in given
         if bound.shape.rank == 0
     ]
-    return min((limit for limit in limits if limit is not None and limit >= 0), default=None)
+    return min((int(limit) for limit in limits if limit is not None and limit >= 0), default=None)
 
 
 def _is_counter(tensor: tf.Tensor) -> bool:
@@ -157,6 +158,8 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
     """Of any op, with what is inside it."""
     if op.type not in contents.OPAQUE:
         return costs.seconds(op, shapes)
+    if loop := chunk_loop(op):
+        return loop.seconds
     times = [0.0]
     for body in bodies_of(op):
         inner = inner_shapes(op, body, shapes)

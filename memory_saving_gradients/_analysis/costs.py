@@ -20,10 +20,16 @@ class _Balance:
     flops_per_draw: float
     transposing: float
     """How many times slower bytes move out of order."""
+    least_chunk: int
+    """The bytes of the smallest tensor that keeps the whole device busy."""
 
 
-_CPU = _Balance(flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300, transposing=4)
-_GPU = _Balance(flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, transposing=1)
+_CPU = _Balance(
+    flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300, transposing=4, least_chunk=2**21
+)
+_GPU = _Balance(
+    flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, transposing=1, least_chunk=2**24
+)
 # About the length of Eigen's polynomial for tanh or exp.
 _FLOPS_PER_TRANSCENDENTAL = 20
 
@@ -37,9 +43,22 @@ def device_name(device: str) -> str:
     return f"{task}/{kind.lower()}:{spec.device_index or 0}"
 
 
+def _balance(device: str) -> _Balance:
+    return _CPU if "/cpu:" in device_name(device) else _GPU
+
+
+def least_chunk_bytes(device: str) -> int:
+    return _balance(device).least_chunk
+
+
+def overhead(device: str, launches: int, moved: int) -> float:
+    balance = _balance(device)
+    return launches * balance.launch + moved / balance.bytes
+
+
 def seconds(op: tf.Operation, shapes: Shapes) -> float:
     """Arithmetic and memory traffic, each at the device's rate."""
-    balance = _CPU if "/cpu:" in device_name(op.device) else _GPU
+    balance = _balance(op.device)
     moved = sum(shapes.bytes(tensor) for tensor in (*op.inputs, *op.outputs))
     rate = balance.bytes / (balance.transposing if op.type == "Transpose" else 1)
     return balance.launch + moved / rate + _flops(op, shapes, balance) / balance.flops

@@ -17,6 +17,7 @@ from .contents import OPAQUE, kinds_inside
 from .openings import Opening
 from .scratch import scratch_bytes
 from .shapes import Shapes
+from .stand_ins import chunk_loop
 from .step import Step
 from .verdicts import ask_policy, conflict
 
@@ -24,7 +25,7 @@ from .verdicts import ask_policy, conflict
 _RELUCTANCE = {CheckpointPolicy.PREFER_SAVE: 1e3, CheckpointPolicy.PREFER_RECOMPUTE: 1e-3}
 
 # A body holds at least this many tensors of its largest size, or their worth.
-_PIECES = 4
+PIECES = 4
 
 TOO_SMALL = "it is below MIN_CHECKPOINT_NODE_SIZE"
 
@@ -86,7 +87,7 @@ class _Extractor:
         self._least_elements = least_elements if selection.is_automatic else 0
         self._buffers = Buffers(step, shapes)
         real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
-        self._inside = kinds_inside(real)
+        self._inside = kinds_inside(op for op in real if not chunk_loop(op))
         self._hidden = {op: bodies.hidden_bytes(op, shapes) for op in self._inside}
         self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
@@ -97,7 +98,7 @@ class _Extractor:
         self._numbers: dict[Key, int] = {}
         for (op, index), size in self._buffers.sizes.items():
             demanded = self._verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE
-            if size >= self._buffers.threshold or demanded:
+            if (size >= self._buffers.threshold and op.type not in op_types.SHAPES) or demanded:
                 self._numbers[op, index] = len(self._numbers)
 
     def run(self) -> Extraction:
@@ -172,7 +173,7 @@ class _Extractor:
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
             scratch=scratch,
             workspace=workspace,
-            pieces=_PIECES if op.type in OPAQUE else 1,
+            pieces=PIECES if op.type in OPAQUE else 1,
             device=self._device(op),
             in_place=op.type in op_types.IN_PLACE,
             early=op in self._step.early,
@@ -191,6 +192,8 @@ class _Extractor:
             if reason:
                 raise conflict(self._options.policy, op, reason)
             return Recompute.MUST
+        if chunk_loop(op) and not self._options.has_limit:
+            reason = reason or "it is a loop over chunks, which its gradient runs again"
         if op in self._rest:
             reason = reason or "the gradients do not need it"
         if self._policy_saves(verdict):

@@ -7,9 +7,10 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types, runtime
 from .._tensorflow.loops import written_handles
-from .bodies import bodies_of, inner_shapes, running_bytes
+from .bodies import bodies_of, inner_shapes, is_invariant, running_bytes
 from .costs import device_name
 from .shapes import Shapes
+from .stand_ins import chunk_loop
 
 # TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
 _UNFOLD_BYTES = 30 * 2**20
@@ -27,6 +28,8 @@ def scratch_bytes(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
     if kind in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
         # cuDNN and oneDNN copy the operands into a layout of their own.
         return _unfolded(op, shapes, _UNFOLD_BYTES) if is_native else operands, 0
+    if loop := chunk_loop(op):
+        return loop.scratch, 0
     if kind == "Einsum":
         size = _transposed(op, shapes)
         return size, max(size - operands, 0)
@@ -57,7 +60,13 @@ def _running(op: tf.Operation, shapes: Shapes) -> int:
     """A body's own tensors, and the scratch space of its hungriest kernel."""
     inner = [(body, inner_shapes(op, body, shapes)) for body in bodies_of(op)]
     kernels = (scratch_bytes(o, sizes)[0] for body, sizes in inner for o in body.get_operations())
-    return running_bytes(op, shapes) + max(kernels, default=0)
+    # A gradient writes zeros over the list that it is given, which is then there twice.
+    given = [
+        tensor.op.inputs[0]
+        for index, tensor in enumerate(op.inputs if op.type in op_types.LOOPS else ())
+        if tensor.op.type == "TensorListFromTensor" and not is_invariant(inner[0][0], index)
+    ]
+    return running_bytes(op, shapes) + max(kernels, default=0) + sum(map(shapes.bytes, given))
 
 
 def _unfolded(op: tf.Operation, shapes: Shapes, room: int) -> int:

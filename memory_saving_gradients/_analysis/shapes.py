@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import contents, effects
+from .stand_ins import chunk_loop
 from .step import Step, inputs_first
 
 Shape = tuple[int, ...]
@@ -17,6 +18,8 @@ _ASSUMED_BATCH = 32
 ASSUMED_LENGTH = 128
 # Activations of this size dwarf any scratch space, as they do in a step that does not fit.
 _AMPLE_BYTES = 2**30
+# Few kernels take more.
+_HIGHEST_RANK = 8
 _NOT_REPLAYED = contents.OPAQUE | op_types.V1_CONTROL_FLOW
 
 
@@ -54,14 +57,19 @@ def _keyed_inputs(graph: tf.Graph) -> dict[Any, tf.Tensor]:
     return dict(zip(keys, graph.inputs, strict=False))
 
 
+def ops_of(step: Step) -> list[tf.Operation]:
+    """With those of earlier phases, each after its inputs."""
+    done = step.surroundings.done if step.surroundings else ()
+    earlier = inputs_first(sorted(done, key=graphs.creation_index), lambda t: t.op in done)
+    return [*earlier, *step.forward, *step.backward]
+
+
 def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
     """With `may_grow`, an unknown batch is taken to be large enough that activations dominate.
 
     That is why the user is here, and at a small batch the planner could find nothing to save.
     """
-    done = step.surroundings.done if step.surroundings else ()
-    earlier = inputs_first(sorted(done, key=graphs.creation_index), lambda t: t.op in done)
-    ops = [*earlier, *step.forward, *step.backward]
+    ops = ops_of(step)
     shapes = Shapes(ops, hints, _ASSUMED_BATCH)
     if not may_grow or hints or not shapes.assumed:
         return shapes
@@ -84,6 +92,8 @@ class Shapes:
         self.inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
         """Those of the bodies that have been looked into."""
         self._lengths: dict[tuple[tf.Operation, int], int] = {}
+        self.guessed: set[tf.Operation] = set()
+        """The ops with a size that does not follow from those, as when it depends on the data."""
         self._hints = hints
         self._shapes: dict[tf.Operation, list[Shape]] = {}
         self._scratch = tf.Graph()
@@ -104,6 +114,9 @@ class Shapes:
                         tuple(s.as_list()) if s.is_fully_defined() else () for s in shapes
                     ]
 
+    def of_other(self, ops: Sequence[tf.Operation], hints: dict[str, Shape]) -> "Shapes":
+        return Shapes(ops, hints, self._batch)
+
     def __contains__(self, op: tf.Operation) -> bool:
         return op in self._shapes
 
@@ -116,12 +129,12 @@ class Shapes:
         shapes = self._shapes.get(tensor.op)
         return shapes[tensor.value_index] if shapes else ()
 
-    def value(self, tensor: tf.Tensor) -> int | None:
-        """An integer that follows from constants and the shapes."""
+    def value(self, tensor: tf.Tensor) -> Any:
+        """Of a tensor that follows from constants and the shapes, or else None."""
         value = tf.get_static_value(tensor)
         if value is None and tensor.op in self._twins:
             value = graphs.evaluate(self._twin(tensor))
-        return None if value is None else int(value)
+        return value
 
     def elements(self, tensor: tf.Tensor) -> int:
         return math.prod(self.of(tensor))
@@ -135,6 +148,10 @@ class Shapes:
         twins = self._replay(op) or [None] * len(op.outputs)
         shapes, outputs = [], []
         for tensor, twin in zip(op.outputs, twins, strict=True):
+            if twin is not None and op.type == "BroadcastGradientArgs":
+                # Even the number of axes to sum over depends on the sizes.
+                axes = graphs.evaluate(twin)
+                twin = twin if axes is None else tf.constant(axes)
             shape = self._complete(tensor, tensor.shape if twin is None else twin.shape)
             if twin is None or twin.shape != shape:
                 twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
@@ -146,7 +163,7 @@ class Shapes:
         if op.type == "TensorListFromTensor":
             self._lengths[op, 0] = (*self.of(op.inputs[0]), ASSUMED_LENGTH)[0]
         elif op.type == "TensorListReserve":
-            self._lengths[op, 0] = self.value(op.inputs[1]) or ASSUMED_LENGTH
+            self._lengths[op, 0] = int(self.value(op.inputs[1]) or ASSUMED_LENGTH)
         elif op.type == "Identity" or op.type in op_types.LOOPS:
             for index, tensor in enumerate(op.inputs):
                 if (tensor.op, tensor.value_index) in self._lengths:
@@ -155,16 +172,24 @@ class Shapes:
     def _complete(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
         """The tensor's full shape: hinted, inferred, or else guessed. A handle may have none."""
         op, hint = tensor.op, self._hints.get(tensor.name)
+        if tensor.shape.rank is None and (partial.rank or 0) > _HIGHEST_RANK:
+            partial = tensor.shape  # It was made from a shape whose own length was guessed.
         if hint is None and partial.is_fully_defined():
             return tuple(partial.as_list())
         if not effects.is_data(tensor.dtype):
             return hint
-        shape = self._guess(tensor, partial) if hint is None else hint
+        if loop := chunk_loop(op):
+            return loop.shapes[tensor.value_index]
+        if hint is None and (followed := self._follow(tensor, partial)) is not None:
+            return followed
+        shape = self._guess(op, partial) if hint is None else hint
         # Data enters a step through placeholders, iterators, queues and optionals, which
         # tf.distribute unpacks in a cond.
         is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
         if is_entry or hint is not None or (op.type in op_types.BRANCHES and not self.assumed):
             self.assumed[tensor.name] = shape
+        else:
+            self.guessed.add(op)
         return shape
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
@@ -187,9 +212,13 @@ class Shapes:
             ]
         return self._twins[tensor.op][tensor.value_index]
 
-    def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
-        """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+    def _follow(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
+        """The shapes that come out of handles and lists, and so cannot be inferred by a replay."""
         op = tensor.op
+        if op.type == "ResourceGather" and partial.rank and not op.get_attr("batch_dims"):
+            ids = self.of(op.inputs[1])
+            rows = partial[len(ids) :]
+            return (*ids, *rows) if rows.is_fully_defined() else None
         if op.type in op_types.LOOPS:
             if partial.is_compatible_with(start := self.of(op.inputs[tensor.value_index])):
                 return start
@@ -199,6 +228,10 @@ class Shapes:
             return (length, *(self.batch if size is None else size for size in partial[1:]))
         elif op.type.startswith("CudnnRNN") and tensor.value_index == 3:
             return (*self.of(op.inputs[0])[:2], *self.of(op.inputs[1])[::2], _reserved(op))
+        return None
+
+    def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
+        """Takes open sizes from the largest input that the shape allows, or else assumes them."""
         if op.type.startswith("FusedBatchNorm") and partial.rank is None:
             return ()  # cuDNN's reserve space, which only its fused activations use.
         inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]

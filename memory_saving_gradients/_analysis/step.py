@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import effects
+from .stand_ins import stand_ins_of
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Step:
     gradients: Sequence[tf.Tensor]
     shadows: Shadows
     surroundings: Surroundings | None
+    first_new: int
 
     @property
     def results(self) -> Sequence[tf.Tensor]:
@@ -169,6 +171,7 @@ def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> S
     rest, done = (surroundings.rest, surroundings.done) if surroundings else ((), frozenset())
     ancestors = walk_back([*(tensor.op for tensor in (*losses, *call.results)), *rest])
     place = {op: graphs.creation_index(shadows.calls.get(op, op)) for op in ancestors}
+    place |= {op: stand_in.place for op, stand_in in stand_ins_of(graph).items() if op in place}
     # Of several calls, a later one's forward pass may be newer than the first one's gradients.
     is_old = {op for op in ancestors if place[op] < call.first_new}
     is_old.update(ancestry(losses) if surroundings else ())
@@ -229,6 +232,7 @@ def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> S
         call.results,
         shadows,
         surroundings,
+        call.first_new,
     )
 
 

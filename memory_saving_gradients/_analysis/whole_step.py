@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from .._tensorflow import op_types
 from . import effects
-from .buffers import key
-from .step import GradientCall, Surroundings, ancestry, descendants, walk_back
+from .buffers import Key, key
+from .step import GradientCall, Step, Surroundings, ancestry, descendants, find_step, walk_back
 
 # Calls that share only smaller tensors, such as a mask or the inputs' casts, are planned apart.
 _SHARED_ELEMENTS = 2**12
@@ -88,3 +88,20 @@ def _is_large(op: tf.Operation) -> bool:
         and effects.viewed(tensor).op.type not in op_types.SOURCES
         for tensor in op.outputs
     )
+
+
+def read_again(step: Step, swaps: dict[Key, tf.Tensor]) -> Step:
+    """The same step, once some of its tensors have been swapped for others."""
+    live = live_ops(step.graph)
+
+    def swapped(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [t for t in (swaps.get(key(t), t) for t in tensors) if t.op in live]
+
+    around = step.surroundings
+    if around:
+        done = frozenset(walk_back(op for op in around.done if op in live))
+        rest = [op for op in around.rest if op in live]
+        around = Surroundings(rest, done, swapped(around.results), around.carried)
+    losses = swapped(step.losses) or step.seeds
+    call = GradientCall(losses, step.seeds, swapped(step.gradients), (), step.first_new)
+    return find_step(call, around)

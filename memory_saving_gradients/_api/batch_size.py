@@ -47,6 +47,7 @@ def largest_batch(
     memory_budget: MemoryBudget = None,
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
+    chunking: bool | None = None,
 ) -> int:
     """The largest batch whose step, with its weights and inputs, fits in `device_memory`.
 
@@ -58,14 +59,14 @@ def largest_batch(
         batch: Example arguments of any batch size, which is their first axis. Scalars and Python
             values are passed as they are.
         device_memory: Bytes, text such as "16GiB", or "auto".
-        checkpoints, memory_budget, policy, shape_hints: As in `gradients`. A budget of 1 asks
-            about the plain step.
+        checkpoints, memory_budget, policy, shape_hints, chunking: As in `gradients`. A budget of 1
+            asks about the plain step.
 
     >>> msg.largest_batch(loss_fn, (x,), device_memory="1GiB") > 100_000
     True
     """
     total = device_total(parse_device_memory(device_memory), costs.device_name(""))
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints, None)
+    options = parse_options(checkpoints, memory_budget, policy, shape_hints, None, chunking)
     is_model = is_keras(loss_fn, "Model") and getattr(loss_fn, "optimizer", None) is not None
     arguments = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
     leaves = tf.nest.flatten(arguments)

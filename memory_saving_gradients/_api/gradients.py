@@ -22,6 +22,7 @@ def gradients(
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
     device_memory: DeviceMemory = None,
+    chunking: bool | None = None,
     **kwargs: Any,
 ) -> list[Any]:
     """`tf.gradients`, with a backward pass that recomputes activations to save memory.
@@ -38,6 +39,8 @@ def gradients(
         shape_hints: Full shapes for inputs of unknown size, by name, dict key or `tensor.ref()`.
         device_memory: Each device's whole memory, in bytes, as "16GiB" or as "auto". Variables and
             inputs are taken off it, and the step spends the least time that fits the rest.
+        chunking: Whether large tensors may be computed a chunk at a time. None is True, unless op
+            determinism is on.
 
     >>> @tf.function
     ... def step(x):
@@ -45,7 +48,9 @@ def gradients(
     >>> len(step(x)) == len(model.trainable_variables)
     True
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
+    options = parse_options(
+        checkpoints, memory_budget, policy, shape_hints, device_memory, chunking
+    )
     return rewritten_gradients(formulas.stock_gradients, ys, xs, grad_ys, options, kwargs)
 
 

@@ -35,6 +35,7 @@ def enable(
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
     device_memory: DeviceMemory = None,
+    chunking: bool | None = None,
 ) -> Model:
     """Makes the model's `fit` and `train_on_batch` save memory from the next step, and returns it.
 
@@ -43,7 +44,9 @@ def enable(
 
     >>> history = msg.enable(model).fit(x, x, batch_size=4096, verbose=0)
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
+    options = parse_options(
+        checkpoints, memory_budget, policy, shape_hints, device_memory, chunking
+    )
     _check(model)
     for item in options.checkpoints:
         reject_keras_tensor(item)

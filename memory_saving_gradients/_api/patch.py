@@ -43,6 +43,7 @@ def patch(
     policy: Policy | None = None,
     shape_hints: ShapeHints = None,
     device_memory: DeviceMemory = None,
+    chunking: bool | None = None,
 ) -> Patch:
     """Makes `tf.gradients`, the v1 optimizers, `tf.GradientTape` and Keras's `fit` save memory.
 
@@ -52,5 +53,7 @@ def patch(
     >>> with msg.patch(memory_budget="50%"):
     ...     history = model.fit(x, x, batch_size=4096, verbose=0)
     """
-    options = parse_options(checkpoints, memory_budget, policy, shape_hints, device_memory)
+    options = parse_options(
+        checkpoints, memory_budget, policy, shape_hints, device_memory, chunking
+    )
     return Patch(lambda: options)

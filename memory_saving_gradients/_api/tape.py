@@ -43,10 +43,11 @@ class GradientTape(tf.GradientTape):
         policy: Policy | None = None,
         shape_hints: ShapeHints = None,
         device_memory: DeviceMemory = None,
+        chunking: bool | None = None,
     ) -> None:
         super().__init__(persistent, watch_accessed_variables)
         # The tensors do not exist yet, so the user may go on filling a list while recording.
-        self._given = checkpoints, memory_budget, policy, shape_hints, device_memory
+        self._given = checkpoints, memory_budget, policy, shape_hints, device_memory, chunking
         is_unfilled = isinstance(checkpoints, list) and not checkpoints
         parse_options("auto" if is_unfilled else checkpoints, *self._given[1:])
 

@@ -17,6 +17,8 @@ from .limits import Limit
 # Plans aim this far under a budget. On the benchmark models on a CPU, the allocator rounds kept
 # tensors up by a few percent, and the plain peak that a share is taken of is as much too high.
 _SAFETY = 0.93
+# In the audit, rounding took at most this much more of a budget in bytes.
+_MOST_ROUNDING = 0.11
 # A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
 _DISAPPOINTING = 0.9
 # A reason to keep tensors is named as the cause if they make up this share of the peak.
@@ -67,7 +69,7 @@ def choose(
             note = "Nothing is recomputed: the plain step fits the budget."
             return Choice(plain, [note] if plain.peak >= stock_peak else [])
         # A few large tensors may each be handed a block of nearly twice their size.
-        rounding = min(max(problem.sizes, default=0) / 2, (1 - _SAFETY) * limit.bytes)
+        rounding = min(max(problem.sizes, default=0) / 2, _MOST_ROUNDING * limit.bytes)
         aim = limit.bytes * _SAFETY - (0 if limit.is_share else rounding)
         choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))
         floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)

@@ -16,10 +16,15 @@ from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
+from .._report.text import shortened
 from .._report.units import format_bytes
 from .._tensorflow import op_types
 from .choice import Choice
+from .chunking import Proposal
 from .closed import is_open, why_closed
+
+# A tensor that could not be chunked is named if this many of it would make up the peak.
+_NOTABLE = 5
 
 
 def describe(
@@ -28,6 +33,8 @@ def describe(
     plain: Schedule,
     choice: Choice,
     held: Mapping[str, Resident],
+    chunks: Proposal | None,
+    stops: Sequence[tuple[tf.Operation, tf.Tensor]],
 ) -> Plan:
     chosen, notes = choice.schedule, [*choice.notes, *choice.complaints]
     problem, trace = extraction.problem, chosen.trace
@@ -36,8 +43,10 @@ def describe(
     checkpoints = {tensor.name: tensor for tensor in (*selection.tensors, *starts)}
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
-    total = sum(op.cost for op in problem.ops)
+    total = sum(op.cost for op in plain.trace.problem.ops)
     extra = sum(problem.ops[op].cost for op in copied) + sum(o.seconds for o in extraction.openings)
+    extra += chunks.seconds if chunks else 0
+    loops = chunks.regions.loops if chunks else ()
     there = held.get(extraction.devices[fullest], Resident())
     details = Details(
         strategy=selection.strategy,
@@ -51,7 +60,14 @@ def describe(
         stuck=_stuck(extraction, trace),
         at_peak=_at_peak(extraction, chosen, fullest, numbers) if problem.ops else (),
         timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
-        notes=(*notes, *selection.notes, *_caveats(extraction, trace)),
+        notes=(
+            *notes,
+            *selection.notes,
+            *_stopped(extraction, chosen, stops),
+            *_caveats(extraction, trace),
+        ),
+        chunked=tuple({split.op.name: None for loop in loops for split in loop.splits}),
+        loops=_chunk_lines(chunks) if chunks else (),
     )
     spared = spared_bytes(extraction)
     devices = {
@@ -61,6 +77,28 @@ def describe(
     recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
     recomputed += tuple(opening.pair.forward.name for opening in extraction.openings)
     return Plan(chosen.peak, plain.peak + spared, devices, tuple(checkpoints), recomputed, details)
+
+
+def _chunk_lines(chunks: Proposal) -> tuple[str, ...]:
+    size, lines = chunks.rules.sizes.planned.bytes, []
+    for loop, (rows, _, _) in zip(chunks.regions.loops, chunks.sized, strict=True):
+        largest = max((split.op.outputs[0] for split in loop.splits), key=size)
+        lines.append((size(largest), f"{rows} of {loop.length} rows  {shortened(largest.op.name)}"))
+    return tuple(f"{format_bytes(size):>10}  {line}" for size, line in sorted(lines, reverse=True))
+
+
+def _stopped(
+    extraction: Extraction, chosen: Schedule, stops: Sequence[tuple[tf.Operation, tf.Tensor]]
+) -> list[str]:
+    size = extraction.shapes.bytes
+    held = [
+        (op, t) for op, t in stops if t.op in extraction.shapes and _NOTABLE * size(t) > chosen.peak
+    ]
+    if not held:
+        return []
+    op, tensor = max(held, key=lambda stop: size(stop[1]))
+    why = "is returned" if op is tensor.op else f"is needed whole by {op.name} ({op.type})"
+    return [f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."]
 
 
 def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:

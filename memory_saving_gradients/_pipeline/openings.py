@@ -72,7 +72,9 @@ class Openings:
             for pair in self._pairs
             if pair.forward in shapes and not (is_body and effects.is_stateful(pair.gradient.type))
         ]
-        self._inner = Options("speed" if options.checkpoints == "speed" else "memory")
+        self._inner = Options(
+            "speed" if options.checkpoints == "speed" else "memory", chunking=False
+        )
 
     def choose(
         self,

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import tensorflow as tf
@@ -15,16 +15,19 @@ from .._analysis.extract import Extraction, extract, spared_bytes
 from .._analysis.folding import folded
 from .._analysis.openings import Opening
 from .._analysis.resident import resident
-from .._analysis.shapes import Shapes
+from .._analysis.shapes import Shapes, ops_of
 from .._analysis.step import Step
+from .._analysis.whole_step import read_again
 from .._options import Options
 from .._planner import ordering
 from .._planner.simulator import simulate
 from .._report.plan import Plan, remember
-from .._tensorflow import graphs
+from .._tensorflow import functions, graphs
+from .._transforms.chunks.rewrite import chunk
 from .._transforms.edits import Edits
 from .._transforms.rewrite import rewrite
 from .choice import BelowFloorError, Choice, choose, note_poor_marks
+from .chunking import Chunking, may_chunk
 from .describe import describe
 from .limits import Limit, tightest_limit
 from .openings import Openings, Trial, with_openings
@@ -41,6 +44,8 @@ class Outcome:
     edits: Edits
     open_loops: Callable[[], None]
     """Cannot be undone, and so waits until the plan is final."""
+    has_chunks: bool
+    """Whether chunks are worth it. They are made only once the function is finished."""
 
     def announce(self) -> None:
         """Tells the user what this plan could not do. A plan that is replaced says nothing."""
@@ -59,34 +64,98 @@ def plan_and_rewrite(
     """`every` holds the options of all the step's calls, of which the tightest budget binds."""
     least = settings.MIN_CHECKPOINT_NODE_SIZE
     extraction = extract(step, shapes, selection, options, least)
-    plain = _unplanned(extraction)
-    held = resident(step, shapes)
+    plain, held = _unplanned(extraction), resident(step, shapes)
     limit = tightest_limit(every, plain.peak + spared_bytes(extraction), held, extraction.devices)
-    openings = Openings(step, shapes, options, _plan_body)
-    stock, choices = extraction, {}
+    planner = _Planner(selection, options, limit, plain.peak)
+    planned = planner.with_loops(extraction, plain)
 
-    def attempt(opened: Sequence[Opening]) -> Trial:
-        trial = with_openings(stock, opened)
-        unplanned = _unplanned(trial) if opened else plain
-        choice = choose(trial, selection, options, unplanned, limit, plain.peak)
-        choices[tuple(map(id, opened))] = trial, unplanned, choice
-        seconds = choice.schedule.trace.price + sum(opening.seconds for opening in opened)
-        return Trial(choice.schedule.peak, seconds, not choice.is_below_floor)
-
-    opened = openings.choose(selection, plain.peak, limit, attempt)
-    if tuple(map(id, opened)) not in choices:
-        attempt(opened)
-    extraction, unplanned, choice = choices[tuple(map(id, opened))]
-    if choice.error and choice.is_hopeless:
-        raise BelowFloorError(choice.error)
-    if options.checkpoints == "auto" and selection.tensors and limit is None:
-        unmarked = extract(step, shapes, Selection("memory"), options, least)
-        note_poor_marks(choice, unmarked, selection)
+    proposal, stops = None, []
+    is_finished = functions.is_finished(step.graph)
+    # A Session may fetch or feed any tensor, and a nested call's tensors are not in this graph.
+    is_ours = (is_finished or functions.will_finish(step.graph)) and not step.shadows.calls
     with Edits() as edits:
-        if choice.schedule is not unplanned:
-            rewrite(extraction, choice.schedule, edits)
-        plan = describe(extraction, selection, plain, choice, held)
-    return Outcome(plan, extraction, choice, limit, edits, partial(openings.carry_out, opened))
+        if is_ours and may_chunk(options, selection, limit is not None):
+            chunking = Chunking(
+                planned.extraction, selection, options, lambda e: planner.plan(e).trial
+            )
+            proposal, stops = chunking.choose(planned.trial, limit, edits), chunking.stops
+        # Until the function is finished, anything may still come to read a large tensor.
+        chunked = proposal if is_finished else None
+        if chunked:
+            chunk(chunked.regions, chunked.sized, chunked.rules, edits)
+            again = read_again(step, edits.replaced)
+            sizes = shapes.of_other(ops_of(again), shapes.assumed)
+            better = planner.with_loops(extract(again, sizes, selection, options, least))
+            if (
+                better.trial.fits > planned.trial.fits
+                or (limit and better.trial.fits)
+                or better.trial.peak < planned.trial.peak
+            ):
+                planned = better
+            else:
+                chunked = None
+        if not chunked:
+            edits.undo()
+        choice = planned.choice
+        if choice.error and choice.is_hopeless and not (proposal and not is_finished):
+            raise BelowFloorError(choice.error)
+        if options.checkpoints == "auto" and selection.tensors and limit is None:
+            unmarked = extract(step, shapes, Selection("memory"), options, least)
+            note_poor_marks(choice, unmarked, selection)
+        if choice.schedule is not planned.unplanned:
+            rewrite(planned.extraction, choice.schedule, edits)
+        plan = describe(planned.extraction, selection, plain, choice, held, chunked, stops)
+    return Outcome(
+        plan, planned.extraction, choice, limit, edits, planned.open_loops, bool(proposal)
+    )
+
+
+@dataclass(frozen=True)
+class _Planned:
+    extraction: Extraction
+    unplanned: ordering.Schedule
+    choice: Choice
+    open_loops: Callable[[], None] = lambda: None
+
+    @property
+    def trial(self) -> Trial:
+        schedule = self.choice.schedule
+        seconds = schedule.trace.price + sum(o.seconds for o in self.extraction.openings)
+        return Trial(schedule.peak, seconds, not self.choice.is_below_floor)
+
+
+@dataclass(frozen=True)
+class _Planner:
+    selection: Selection
+    options: Options
+    limit: Limit | None
+    plain_peak: int
+
+    def plan(self, extraction: Extraction, unplanned: ordering.Schedule | None = None) -> _Planned:
+        unplanned = unplanned or _unplanned(extraction)
+        choice = choose(
+            extraction, self.selection, self.options, unplanned, self.limit, self.plain_peak
+        )
+        return _Planned(extraction, unplanned, choice)
+
+    def with_loops(
+        self, extraction: Extraction, unplanned: ordering.Schedule | None = None
+    ) -> _Planned:
+        """Also chooses which loops and conditionals to open."""
+        openings = Openings(extraction.step, extraction.shapes, self.options, _plan_body)
+        tried: dict[tuple[int, ...], _Planned] = {}
+
+        def plan(opened: Sequence[Opening]) -> _Planned:
+            if (name := tuple(map(id, opened))) not in tried:
+                tried[name] = self.plan(
+                    with_openings(extraction, opened), None if opened else unplanned
+                )
+            return tried[name]
+
+        opened = openings.choose(
+            self.selection, self.plain_peak, self.limit, lambda o: plan(o).trial
+        )
+        return replace(plan(opened), open_loops=partial(openings.carry_out, opened))
 
 
 def _unplanned(extraction: Extraction) -> ordering.Schedule:

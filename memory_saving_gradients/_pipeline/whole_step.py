@@ -81,6 +81,7 @@ def _finish(pending: list[PlannedCall], is_compiled: bool) -> None:
 def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]:
     """New plans for the calls, or none if their own stand."""
     graph, every = calls[0].call.graph, [planned.options for planned in calls]
+    has_chunks = any(planned.outcome.has_chunks for planned in calls)
     if any(planned.call.shadows.calls for planned in calls):
         _check_together(calls, "it calls another tf.function")
         return []
@@ -88,8 +89,8 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
         # XLA takes no order from us, and replicas must not wait for each other. What is new for
         # them is the optimizer's state.
         is_new = any(options.device_memory for options in every)
-        return [_alone(planned) for planned in calls] if is_new else []
-    if len(calls) == 1 and not _is_worth_it(calls[0], live):
+        return [_alone(planned) for planned in calls] if is_new or has_chunks else []
+    if len(calls) == 1 and not has_chunks and not _is_worth_it(calls[0], live):
         return []
     grouped = whole_step.groups([planned.call for planned in calls])
     by_call = {id(planned.call): planned for planned in calls}
@@ -99,7 +100,7 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
         _check_together(
             calls, "its calls share a forward pass across an update, or differ in rules"
         )
-        return []
+        return [_alone(planned) for planned in calls] if has_chunks else []
 
     for planned in reversed(calls):
         planned.outcome.edits.undo()

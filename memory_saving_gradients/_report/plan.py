@@ -34,6 +34,9 @@ class Details:
     notes: tuple[str, ...]
     state_bytes: int = 0
     input_bytes: int = 0
+    chunked: tuple[str, ...] = ()
+    loops: tuple[str, ...] = ()
+    """A line on each loop over chunks, the largest first."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +66,11 @@ class Plan(Viewable):
         """The weights, optimizer state and inputs that the fullest device holds beside the peak."""
         return self._details.variable_bytes + self._details.state_bytes + self._details.input_bytes
 
+    @property
+    def chunked(self) -> tuple[str, ...]:
+        """The names of the ops that run a chunk at a time."""
+        return self._details.chunked
+
     def __str__(self) -> str:
         details = self._details
         ratio = self.plain_peak_bytes / self.peak_bytes if self.peak_bytes else 1
@@ -71,6 +79,7 @@ class Plan(Viewable):
         stuck = [f"{format_bytes(size):>10}  {reason}" for reason, size in details.stuck]
         variables = details.variable_bytes + details.state_bytes
         kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
+        loops = f"{len(details.loops)} loops" if details.loops[1:] else "1 loop"
         lines = [
             f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} "
             f"({ratio:.1f}x less), beside {format_bytes(variables)} of variables",
@@ -87,6 +96,7 @@ class Plan(Viewable):
                 text.by_layer(details.checkpoints, roles=False),
                 4,
             ),
+            *text.section(f"{len(self.chunked)} ops chunked, in {loops}", details.loops, 3),
             *text.section("Kept because it cannot be recomputed", stuck, 3),
             *text.paragraphs([f"At the peak: {text.by_role(details.at_peak) or 'nothing'}"], 1),
             *(f"  {row}" for row in text.by_layer(details.at_peak, roles=True)[:4]),

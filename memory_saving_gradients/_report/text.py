@@ -31,7 +31,7 @@ def by_layer(tensors: Iterable[TensorInfo], roles: bool) -> list[str]:
     rows = []
     for (pattern, role), group in sorted(groups.items(), key=lambda item: -_total(item[1])):
         names = {tensor.layer or tensor.op for tensor in group}
-        name = _tail(names.pop() if len(names) == 1 else pattern + "*")
+        name = shortened(names.pop() if len(names) == 1 else pattern + "*")
         kind = f"{role:<11}" if roles else ""
         rows.append(f"{format_bytes(_total(group)):>10}  {len(group):>4} x  {kind}{name}")
     return rows
@@ -53,5 +53,5 @@ def _total(tensors: Iterable[TensorInfo]) -> int:
     return sum(tensor.bytes for tensor in tensors)
 
 
-def _tail(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]

@@ -78,7 +78,11 @@ def _traced_function(call: tf.Operation) -> Any:
 def will_finish(graph: tf.Graph) -> bool:
     """Whether the graph is a function that is being traced, with its effects put in order."""
     is_ordered = graph.building_function and graph._add_control_dependencies
-    return bool(is_ordered and not _finished(graph))
+    return bool(is_ordered and not is_finished(graph))
+
+
+def is_finished(graph: tf.Graph) -> bool:
+    return bool(_finished(graph))
 
 
 def _finished(graph: tf.Graph) -> list[bool]:

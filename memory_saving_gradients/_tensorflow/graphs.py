@@ -38,6 +38,10 @@ def remove_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_inputs(others)
 
 
+def control_readers(op: tf.Operation) -> list[tf.Operation]:
+    return list(op._control_outputs)
+
+
 def attached(owner: Any, name: str, make: Callable[[], T]) -> T:
     """The library's own note on a graph or a function. It refers to its owner, and dies with it."""
     if not hasattr(owner, _NOTES):

@@ -207,3 +207,13 @@ def stack_items(items: tf.Tensor, like: tf.Tensor, count: int | None) -> tf.Tens
 def watch_as_read(variable: tf.Variable) -> None:
     """Tapes, and the function being traced, then know of a variable that only a body reads."""
     resource_variable_ops.variable_accessed(variable)
+
+
+def join_items(items: tf.Tensor, dtype: tf.DType, shape: Sequence[Any]) -> tf.Tensor:
+    """Along their first axis, whose size is -1 in `shape`."""
+    return tf.raw_ops.TensorListConcatV2(
+        input_handle=items,
+        element_shape=shape,
+        leading_dims=tf.zeros([0], tf.int64),
+        element_dtype=dtype,
+    )[0]

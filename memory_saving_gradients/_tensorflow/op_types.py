@@ -102,3 +102,37 @@ IN_PLACE = TRANSCENDENTAL | _family(
     "SoftmaxCrossEntropyWithLogits SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square "
     "SquaredDifference Sub Switch TanhGrad ZerosLike"
 )
+
+# Each entry of the output follows from the inputs' entries at the same place, after broadcasting.
+ELEMENTWISE = (
+    (IN_PLACE | COMPARISONS | SELECTS)
+    - _family(
+        "FractionalMaxPoolGrad FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 IdentityN "
+        "LogSoftmax Merge Softmax SoftmaxCrossEntropyWithLogits Switch"
+    )
+) | _family(
+    "Bitcast BitwiseAnd BitwiseOr BitwiseXor Cast Ceil EnsureShape Floor FloorDiv FloorMod "
+    "Identity IsFinite IsInf IsNan LeftShift PreventGradient RightShift Rint Round Snapshot "
+    "StopGradient Xdivy Xlog1py Xlogy"
+)
+RESHAPES = _family("ExpandDims Reshape Squeeze")
+# They treat the examples of a batch apart. Each maps to its inputs that have a batch.
+BATCHED: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(CONVOLUTIONS - {"Conv"}, (0,)),
+    **dict.fromkeys(_family("AvgPool AvgPool3D MaxPool MaxPool3D"), (0,)),
+    **dict.fromkeys(
+        _family("ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad"), (0,)
+    ),
+    **dict.fromkeys(INPUT_GRADIENTS, (2,)),
+    **dict.fromkeys(FILTER_GRADIENTS, (0, 2)),
+    **dict.fromkeys(("AvgPoolGrad", "AvgPool3DGrad"), (1,)),
+    **dict.fromkeys(("MaxPoolGrad", "MaxPool3DGrad"), (0, 1, 2)),
+    "ResizeBilinearGrad": (0, 1),
+}
+# Each maps to its input that gives the output's shape.
+SHAPED_BY = {
+    **dict.fromkeys(_family("BroadcastTo Reshape"), 1),
+    **dict.fromkeys(_family("AvgPool3DGrad AvgPoolGrad Fill StatelessRandomUniformV2"), 0),
+    **dict.fromkeys(INPUT_GRADIENTS | {"StridedSliceGrad"}, 0),
+    "Slice": 2,
+}

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from tensorflow.python.client import device_lib
-from tensorflow.python.util import _pywrap_util_port
+from tensorflow.python.util import _pywrap_determinism, _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 # glibc's number for it. Python has no name for this one.
@@ -14,6 +14,10 @@ _LEVEL3_CACHE_SIZE = 194
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def is_deterministic() -> bool:
+    return bool(_pywrap_determinism.is_enabled())
 
 
 def parse_trace(data: bytes) -> Any:

@@ -9,15 +9,23 @@ from .._tensorflow import formulas, functions, graphs
 
 
 def copy_op(
-    op: tf.Operation, inputs: Sequence[tf.Tensor], graph: tf.Graph, name: str
+    op: tf.Operation,
+    inputs: Sequence[tf.Tensor],
+    graph: tf.Graph,
+    name: str,
+    like: Sequence[tf.TensorSpec] = (),
 ) -> tf.Operation:
-    """A twin of `op` in `graph`, on its device and with its functions, but no control inputs."""
+    """A twin of `op` in `graph`, on its device and with its functions, but no control inputs.
+
+    `like` gives its outputs other shapes.
+    """
     if graph is not op.graph:
         for callee in contents.callees(op):
             functions.share_function(op.graph, graph, callee)
-    copy = graphs.create_op(
-        graph, op.type, inputs, op.outputs, graphs.attributes_of(op, graph), name
-    )
+    attributes = graphs.attributes_of(op, graph)
+    if like:
+        attributes.pop("_output_shapes", None)
+    copy = graphs.create_op(graph, op.type, inputs, like or op.outputs, attributes, name)
     if copy.device != op.device and (op.device or graph is op.graph):
         graphs.set_device(copy, op.device)
     formulas.copy_gradient(op, copy)

@@ -25,6 +25,7 @@ class Edits:
 
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
+        self.replaced: dict[tuple[tf.Operation, int], tf.Tensor] = {}
 
     def __enter__(self) -> "Edits":
         return self
@@ -42,6 +43,13 @@ class Edits:
         self._undo.callback(graphs.rewire, op, index, op.inputs[index])
         graphs.rewire(op, index, copy)
 
+    def replace(self, old: tf.Tensor, new: tf.Tensor) -> None:
+        """Redirects every reader."""
+        self.replaced[key(old)] = new
+        for op in dict.fromkeys(old.consumers()):
+            for index in (index for index, tensor in enumerate(op.inputs) if tensor is old):
+                self.redirect(op, index, new)
+
     def note(self, op: tf.Operation, index: int, original: tf.Tensor) -> None:
         """Records that this input of `op` stands for `original`."""
         surround_graph_gradients(_differentiate_again)
@@ -57,6 +65,19 @@ class Edits:
         if first not in second.control_inputs:
             self._undo.callback(graphs.remove_control_input, second, first)
             graphs.add_control_input(second, first)
+
+    def release(self, first: tf.Operation, second: tf.Operation) -> None:
+        self._undo.callback(graphs.add_control_input, second, first)
+        graphs.remove_control_input(second, first)
+
+    def restore_for_derivatives(self, graph: tf.Graph) -> None:
+        """Has later derivatives see the stock edges. A chunk's loop has no custom gradients."""
+        _demands(graph).append(self)
+        self._undo.callback(_demands(graph).remove, self)
+
+
+def _demands(graph: tf.Graph) -> list[Edits]:
+    return graphs.attached(graph, "demands for stock edges", list)
 
 
 def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> None:
@@ -87,6 +108,7 @@ def _differentiate_again(request: Request, differentiate: Callable[[], Any]) -> 
         request.ends is None
         or formulas.is_recording()
         or regions_of(graph)
+        or _demands(graph)
         or not ends.isdisjoint(map(key, copied.values()))
     ):
         with _restored(graph):

@@ -22,9 +22,7 @@ def bypass_joins(graph: tf.Graph, seeds: Sequence[tf.Operation], edits: Edits) -
     for op in descendants(seeds, live):
         if op.type == "IdentityN" and op not in returned and not op.control_inputs:
             for given, passed in zip(op.inputs, op.outputs, strict=True):
-                for reader in passed.consumers():
-                    for index in (i for i, t in enumerate(reader.inputs) if t is passed):
-                        edits.redirect(reader, index, given)
+                edits.replace(passed, given)
 
 
 def run_after(earlier: Extraction, later: Extraction, edits: Edits) -> None:

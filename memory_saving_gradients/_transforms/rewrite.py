@@ -144,7 +144,9 @@ class _Rewriter:
     def _awaited(self, tick: int, given: int) -> list[tf.Operation]:
         calls, problem = self._extraction.step.shadows.calls, self._trace.problem
         losses = [calls.get(t.op, t.op) for t in self._extraction.step.losses]
-        losses = [op for op in losses if not self._demands.of(op) & ~given]
+        # A loss that shares a loop with its gradient comes after some copies.
+        backward = set(self._extraction.step.backward) if tick < 0 else ()
+        losses = [op for op in losses if op not in backward and not self._demands.of(op) & ~given]
         for earlier in reversed(range(tick + 1 if tick >= 0 else 0 if losses else problem.forward)):
             described = problem.ops[self._trace.ticks[earlier]]
             is_usable = earlier == tick or (described.orderable and not described.early)

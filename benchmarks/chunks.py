@@ -1,0 +1,130 @@
+"""The benchmarks of work whose peak is held by single tensors, all with dropout on."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from . import measure  # isort: skip
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+
+from . import candidates, models
+from .candidates import Row, ours, plain
+
+_ROWS = 128
+
+
+def chunks(rounds: int) -> Iterator[Row]:
+    work = models.by_name("lm-4")
+    by_hand = candidates.traced(
+        "by hand, with scan", work, partial(_by_hand, work.model), msg.gradients
+    )
+    for row in candidates.compare(
+        "lm-4", [plain(work), ours("default", work), by_hand], work.model.variables, rounds
+    ):
+        # It draws other dropout masks.
+        yield {**row, "error": None} if row["gradients"] == by_hand.name else row
+    work = models.workload(models.gpt(4, length=1024, words=32768), 1)
+    yield from candidates.compare(
+        "lm-4, length 1,024", [plain(work), ours("default", work)], work.model.variables, rounds
+    )
+    work = models.by_name(name := "gpt-12x16")
+    yield from candidates.compare(
+        name,
+        [plain(work), ours("budget 0.1", work, memory_budget=0.1)],
+        work.model.variables,
+        rounds,
+    )
+
+    towers = [
+        keras.Input((2, 128)),
+        keras.layers.Dense(256, "gelu"),
+        keras.layers.Dropout(0.1),
+        keras.layers.Dense(128),
+    ]
+    work = models.workload(keras.Sequential(towers), 8192)
+    field = [
+        candidates.traced(label, work, partial(_contrastive, work.model), gradients)
+        for label, gradients in (("plain", tf.gradients), ("default", msg.gradients))
+    ]
+    yield from candidates.compare("contrastive, batch 8,192", field, work.model.variables, rounds)
+
+
+def _contrastive(model: Any, pairs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    """Over rows and columns, as in CLIP."""
+    left, right = tf.unstack(tf.math.l2_normalize(model(pairs, training=True), -1), axis=1)
+    logits, labels = tf.matmul(left, right, transpose_b=True) / 0.07, tf.range(len(left))
+    return models.cross_entropy(labels, logits) + models.cross_entropy(labels, tf.transpose(logits))
+
+
+def _by_hand(model: Any, tokens: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """The same model at batch 1, with attention and the loss taken 128 rows at a time."""
+    words, positions, *blocks, normalise, head = model.layers
+    x = positions(words(tokens))
+    for block in blocks:
+        _, first, attention, drop, _, second, wide, narrow, drop_again, _ = block.layers
+        x += drop(_attend(attention, first(x)), training=True)
+        x += drop_again(narrow(wide(second(x))), training=True)
+    losses = _in_rows(lambda h, y: models.cross_entropy(y, head(h)), normalise(x)[0], labels[0])
+    return tf.reduce_mean(losses)
+
+
+def _attend(layer: Any, x: tf.Tensor) -> tf.Tensor:
+    q, k, v = (dense(x)[0] for dense in (layer.query_dense, layer.key_dense, layer.value_dense))
+    places = tf.range(len(q))
+
+    def rows(q: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+        scores = tf.einsum("qhd,khd->hqk", q * q.shape[-1] ** -0.5, k)
+        weights = tf.nn.softmax(tf.where(at[:, None] >= places, scores, -1e9))
+        return tf.einsum("hqk,khd->qhd", tf.nn.dropout(weights, layer.dropout), v)
+
+    return layer.output_dense(tf.reshape(_in_rows(rows, q, places), (1, *q.shape)))
+
+
+def _in_rows(fn: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tensor:
+    parts = [tf.reshape(tensor, (-1, _ROWS, *tensor.shape[1:])) for tensor in tensors]
+    return msg.scan(lambda carry, part: (carry, fn(*part)), 0, parts)[1]
+
+
+def keras_hub_models(rounds: int) -> Iterator[Row]:
+    """Four layers of width 256 over 32,000 words, at 2,048 tokens, as KerasHub compiles them."""
+    from keras_hub import models as hub
+
+    def llama() -> Any:
+        return hub.Llama3CausalLM(hub.Llama3Backbone(32000, 4, 8, 256, 688, 4, dropout=0.1), None)
+
+    def gemma() -> Any:
+        caps = {"attention_logit_soft_cap": 50.0, "final_logit_soft_cap": 30.0}
+        backbone = hub.GemmaBackbone(32000, 4, 8, 2, 256, 1024, 32, dropout=0.1, **caps)
+        backbone.enable_lora(4)
+        return hub.GemmaCausalLM(backbone, None)
+
+    measure.device()
+    ids = np.random.default_rng(0).integers(32000, size=(1, 2048), dtype="i4")
+    inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids, bool)}
+    batch = tf.data.Dataset.from_tensors((inputs, np.roll(ids, -1), np.ones_like(ids, "f4")))
+
+    def losses(model: Any) -> Any:
+        return np.array(model.fit(batch, verbose=0, shuffle=False).history["loss"])
+
+    for name, build in (("Llama", llama), ("Gemma with LoRA", gemma)):
+        steps = []
+        for switch in (msg.disable, msg.enable):
+            keras.utils.set_random_seed(0)
+            steps.append(partial(losses, switch(build())))
+        peaks = [measure.working_memory(step) for step in steps]
+        times = measure.step_seconds(steps, rounds)
+        yield {
+            "model": name,
+            "plain MiB": round(peaks[0] / measure.MIB, 1),
+            "enable MiB": round(peaks[1] / measure.MIB, 1),
+            "less by": round(peaks[0] / peaks[1], 2),
+            "time": round(measure.time_ratio(times[1], times[0]), 2),
+            "error in the last loss": float(
+                f"{measure.gradient_error(steps[1](), steps[0]()):.0e}"
+            ),
+        }

@@ -1,0 +1,107 @@
+"""Follows an axis through an op, in either direction."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from ..._tensorflow import op_types
+from ..effects import is_orderable
+from .labels import Labels, labels_of
+from .sizes import Size, Sizes
+
+# A chunk of these draws can be made by advancing the counter, which gives four numbers at a time.
+_DRAWN_IN_FOURS = (tf.bfloat16, tf.float16, tf.float32)
+
+
+class Axis(NamedTuple):
+    """A reshape may have merged it with its neighbours: a dimension is outer x length x inner."""
+
+    dim: int
+    length: Size
+    inner: Size
+
+
+class Split(NamedTuple):
+    """How one op runs on a chunk. None is an input that is read whole, or a result that adds up."""
+
+    op: tf.Operation
+    inputs: tuple[Axis | None, ...]
+    outputs: tuple[Axis | None, ...]
+
+
+class Rules:
+    def __init__(self, sizes: Sizes, splits_draws: bool) -> None:
+        self.sizes, self._splits_draws = sizes, splits_draws
+        self._labels: dict[tf.Operation, Labels | None] = {}
+
+    def labels(self, op: tf.Operation) -> Labels | None:
+        if op not in self._labels:
+            is_draw = op.type in op_types.DRAWS
+            is_whole = is_draw and not (self._splits_draws and _is_philox(op))
+            self._labels[op] = None if is_whole else labels_of(op, self.sizes)
+        return self._labels[op]
+
+    def has_rule(self, op: tf.Operation) -> bool:
+        is_known = self.sizes.are_sure(op) if op.type in op_types.RESHAPES else self.labels(op)
+        return bool(is_known) and is_orderable(op)
+
+    def split(self, op: tf.Operation, at: int, axis: Axis, is_output: bool) -> Split | None:
+        """Given the axis of one input or output."""
+        if not self.has_rule(op):
+            return None
+        if op.type in op_types.RESHAPES:
+            pair = (op.outputs[0], op.inputs[0]) if is_output else (op.inputs[0], op.outputs[0])
+            other = None if at else self._reshaped(axis, *pair)
+            given, made = (other, axis) if is_output else (axis, other)
+            return other and Split(op, (given, *[None] * (len(op.inputs) - 1)), (made,))
+        labels = self.labels(op)
+        row = labels and (labels.outputs if is_output else labels.inputs)[at]
+        if not labels or not row or (label := row[axis.dim]) is None or label in labels.mixed:
+            return None
+        # A running sum's or a draw's chunk is found from where it starts, which needs a plain axis.
+        if op.type in ("Cumsum", "Tile") and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
+            return None
+        inputs, outputs = (
+            tuple(_place(label, row, axis) for row in rows)
+            for rows in (labels.inputs, labels.outputs)
+        )
+        return Split(op, inputs, outputs) if all(outputs) or label in labels.summed else None
+
+    def _reshaped(self, axis: Axis, source: tf.Tensor, target: tf.Tensor) -> Axis | None:
+        """The axis keeps its place among the flat entries. It must lie within one dimension."""
+        product, dims = self.sizes.product, self.sizes.of(target)
+        after = product([axis.inner, *self.sizes.of(source)[axis.dim + 1 :]])
+        through = product([axis.length, after])
+        for dim in reversed(range(len(dims))):
+            if _divides(through, product(dims[dim:])):
+                trailing = product(dims[dim + 1 :])
+                if not _divides(trailing, after):
+                    return None
+                return Axis(
+                    dim, axis.length, tuple(a // t for a, t in zip(after, trailing, strict=True))
+                )
+        return None
+
+    def factors(self, tensor: tf.Tensor, axis: Axis) -> tuple[int | None, int | None] | None:
+        """Outer and inner, each None if it is not fixed. None if neither is."""
+        size = self.sizes.of(tensor)[axis.dim]
+        outer = {s // (n * i) for s, n, i in zip(size, axis.length, axis.inner, strict=True)}
+        fixed = tuple(min(part) if len(part) == 1 else None for part in (outer, set(axis.inner)))
+        return (fixed[0], fixed[1]) if any(fixed) else None
+
+
+def _place(label: Hashable, row: tuple[Hashable | None, ...], axis: Axis) -> Axis | None:
+    return axis._replace(dim=row.index(label)) if label in row else None
+
+
+def _divides(part: Size, whole: Size) -> bool:
+    return all(p and w and not w % p for p, w in zip(part, whole, strict=True))
+
+
+def _is_philox(op: tf.Operation) -> bool:
+    if op.type != "StatelessRandomUniformV2" or op.outputs[0].dtype not in _DRAWN_IN_FOURS:
+        return False
+    # Outside XLA, leaving the choice to the device means Philox too.
+    algorithm = tf.get_static_value(op.inputs[3])
+    return algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)

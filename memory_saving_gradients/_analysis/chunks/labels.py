@@ -1,0 +1,297 @@
+"""A rule for each op family, which labels dimensions as an einsum does.
+
+Dimensions with one label run in step. An op without a rule ends a region, which is always safe.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import tensorflow as tf
+
+from ..._tensorflow import graphs, op_types
+from .sizes import Size, Sizes
+
+Row = tuple[Hashable | None, ...]
+Rule = Callable[[tf.Operation, Sizes], "Labels | None"]
+
+
+@dataclass(frozen=True)
+class Labels:
+    inputs: Sequence[Row]
+    """A label for each dimension, or None. Inputs that are left out are read whole."""
+    outputs: Sequence[Row]
+    summed: frozenset[Hashable] = frozenset()
+    """Labels that the outputs lack, and whose chunks' results add up."""
+    mixed: frozenset[Hashable] = field(default_factory=frozenset)
+    """Labels along which the op mixes entries, as a softmax does along its last."""
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def labels_of(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    """With None for each dimension that is broadcast."""
+    rule = _RULES.get(op.type)
+    labels = rule(op, sizes) if rule and sizes.are_sure(op) else None
+    if labels is None:
+        return None
+    rows = [
+        *zip(labels.inputs, op.inputs, strict=False),
+        *zip(labels.outputs, op.outputs, strict=True),
+    ]
+    if any(len(row) != len(sizes.of(tensor)) for row, tensor in rows if row):
+        return None
+    dims = [pair for row, t in rows for pair in zip(row, sizes.of(t), strict=False)]
+    full: dict[Hashable, Size] = {label: size for label, size in dims if size != sizes.one}
+    if any(label is not None and size not in (full.get(label), sizes.one) for label, size in dims):
+        return None
+    trimmed = [
+        tuple(
+            None if size == sizes.one else label
+            for label, size in zip(row, sizes.of(t), strict=False)
+        )
+        for row, t in rows
+    ]
+    count = len(rows) - len(op.outputs)
+    return replace(
+        labels, inputs=[*trimmed[:count], *[()] * (len(op.inputs) - count)], outputs=trimmed[count:]
+    )
+
+
+def _rule(types: Iterable[str] | str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(types.split() if isinstance(types, str) else types, rule))
+        return rule
+
+    return register
+
+
+def _from_right(tensor: tf.Tensor, sizes: Sizes) -> Row:
+    return tuple(range(-len(sizes.of(tensor)), 0))
+
+
+def _from_left(tensor: tf.Tensor, sizes: Sizes) -> Row:
+    return tuple(range(len(sizes.of(tensor))))
+
+
+def _axes(tensor: tf.Tensor, rank: int, sizes: Sizes | None = None) -> list[int] | None:
+    value = tf.get_static_value(tensor)
+    value = graphs.evaluate(tensor) if value is None else value
+    if value is None and sizes and tensor.op.type == "BroadcastGradientArgs":
+        value = sizes.planned.value(tensor)
+    return None if value is None or not rank else [int(axis) % rank for axis in value.reshape(-1)]
+
+
+def _without(row: Row, axes: Iterable[int]) -> Row:
+    return tuple(label for at, label in enumerate(row) if at not in set(axes))
+
+
+def _is_channels_last(op: tf.Operation) -> bool:
+    return bool(op.get_attr("data_format").endswith(b"C"))
+
+
+@_rule(op_types.ELEMENTWISE)
+def _elementwise(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    if op.type == "BiasAdd" and not _is_channels_last(op):
+        return None
+    # The older select broadcasts a vector of conditions along the first axis.
+    is_first = op.type == "Select" and len(sizes.of(op.inputs[0])) == 1
+    row = _from_left if is_first else _from_right
+    return Labels([row(t, sizes) for t in op.inputs], [row(op.outputs[0], sizes)])
+
+
+@_rule("BroadcastTo")
+def _broadcast(op: tf.Operation, sizes: Sizes) -> Labels:
+    return Labels([_from_right(op.inputs[0], sizes)], [_from_right(op.outputs[0], sizes)])
+
+
+@_rule("Fill StatelessRandomUniformV2")
+def _made_from_a_shape(op: tf.Operation, sizes: Sizes) -> Labels:
+    return Labels([], [_from_left(op.outputs[0], sizes)])
+
+
+@_rule("BiasAddGrad")
+def _bias_gradient(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    row = _from_left(op.inputs[0], sizes)
+    return Labels([row], [row[-1:]], frozenset(row[:-1])) if _is_channels_last(op) else None
+
+
+@_rule(op_types.MATMULS - {"SparseMatMul"})
+def _matrix_product(op: tf.Operation, sizes: Sizes) -> Labels:
+    flags = ("adj_x", "adj_y") if op.type.startswith("Batch") else ("transpose_a", "transpose_b")
+    rows = [
+        (*_from_right(tensor, sizes)[:-2], *(last[::-1] if op.get_attr(flag) else last))
+        for tensor, flag, last in zip(op.inputs, flags, ("ik", "kj"), strict=True)
+    ]
+    return Labels(rows, [(*_from_right(op.outputs[0], sizes)[:-2], *"ij")], frozenset("k"))
+
+
+@_rule("Einsum")
+def _einsum(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    given, _, result = op.get_attr("equation").decode().partition("->")
+    rows: list[Row] = []
+    for letters, tensor in zip((*given.split(","), result), (*op.inputs, *op.outputs), strict=True):
+        before, _, after = letters.partition("...")
+        rows.append((*before, *range(len(before + after) - len(sizes.of(tensor)), 0), *after))
+    if any(len(set(row)) < len(row) for row in rows):
+        return None
+    return Labels(rows[:-1], rows[-1:], frozenset().union(*rows[:-1]) - set(rows[-1]))
+
+
+@_rule("Transpose")
+def _transpose(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    row = _from_left(op.inputs[0], sizes)
+    order = _axes(op.inputs[1], len(row))
+    return None if order is None else Labels([row], [tuple(order)])
+
+
+@_rule(op_types.REDUCTIONS | {"All", "Any", "ArgMax", "ArgMin"})
+def _reduction(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    row = _from_left(op.inputs[0], sizes)
+    if len(sizes.of(op.outputs[0])) == len(row):
+        # What is reduced has size 1. The gradient of a broadcast finds its axes at run time.
+        axes = [at for at, size in enumerate(sizes.of(op.outputs[0])) if size == sizes.one]
+        result: Row = tuple(None if at in axes else at for at in range(len(row)))
+    elif (static := _axes(op.inputs[1], len(row), sizes)) is not None:
+        axes, result = static, _without(row, static)
+    else:
+        return None
+    return Labels([row], [result], frozenset(axes if op.type in ("Mean", "Sum") else ()))
+
+
+@_rule("LogSoftmax Softmax")
+def _softmax(op: tf.Operation, sizes: Sizes) -> Labels:
+    row = _from_right(op.inputs[0], sizes)
+    return Labels([row], [row], mixed=frozenset([-1]))
+
+
+@_rule("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(op: tf.Operation, sizes: Sizes) -> Labels:
+    labels = (-2,) if op.type.startswith("Sparse") else _from_right(op.inputs[1], sizes)
+    rows = [_from_right(op.inputs[0], sizes), labels]
+    return Labels(rows, [(-2,), (-2, -1)], mixed=frozenset([-1]))
+
+
+@_rule("InTopKV2")
+def _is_in_top(op: tf.Operation, sizes: Sizes) -> Labels:
+    return Labels([(0, None), (0,)], [(0,)])
+
+
+@_rule("TopKV2")
+def _top(op: tf.Operation, sizes: Sizes) -> Labels:
+    row = (*_from_left(op.inputs[0], sizes)[:-1], None)
+    return Labels([row], [row, row])
+
+
+@_rule("Cumprod Cumsum ReverseV2")
+def _along_axes(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    row = _from_left(op.inputs[0], sizes)
+    axes = _axes(op.inputs[1], len(row))
+    if axes is None:
+        return None
+    return Labels([row], [row], mixed=frozenset(() if counted_value(op) is not None else axes))
+
+
+def counted_value(op: tf.Operation) -> tf.Tensor | None:
+    """The one value that a running sum counts up in, as Keras's causal mask does."""
+    if op.type != "Cumsum" or op.get_attr("reverse") or not op.outputs[0].dtype.is_integer:
+        return None
+    source = op.inputs[0].op
+    return (
+        source.inputs[1]
+        if source.type == "Fill"
+        else source.outputs[0]
+        if source.type == "OnesLike"
+        else None
+    )
+
+
+@_rule("MatrixBandPart")
+def _matrices(op: tf.Operation, sizes: Sizes) -> Labels:
+    row = _from_right(op.inputs[0], sizes)
+    return Labels([row], [row], mixed=frozenset([-2, -1]))
+
+
+@_rule("ConcatV2 MirrorPad Pad PadV2 Slice Split SplitV Tile")
+def _resized(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    """A dimension that keeps its size is left alone."""
+    data = op.inputs[:-1] if op.type == "ConcatV2" else [op.inputs[op.type == "Split"]]
+    shapes = [sizes.of(tensor) for tensor in (*data, *op.outputs)]
+    # Tiling a dimension of size 1 broadcasts it.
+    ignored = {sizes.one} if op.type == "Tile" else set()
+    dims = [set(dim) - ignored for dim in zip(*shapes, strict=False)]
+    row = tuple(at if len(dim) == 1 else None for at, dim in enumerate(dims))
+    if op.type in ("ConcatV2", "Split", "SplitV"):
+        axis = _axes(op.inputs[0 if op.type == "Split" else -1], len(row))
+        if axis is None:
+            return None
+        row = tuple(None if at in axis else label for at, label in enumerate(row))
+    return Labels([(), row] if op.type == "Split" else [row] * len(data), [row] * len(op.outputs))
+
+
+@_rule("Pack Unpack OneHot")
+def _one_more_dimension(op: tf.Operation, sizes: Sizes) -> Labels:
+    is_unpack = op.type == "Unpack"
+    short = _from_left(op.outputs[0] if is_unpack else op.inputs[0], sizes)
+    axis = op.get_attr("axis") % (len(short) + 1)
+    long = (*short[:axis], None, *short[axis:])
+    if is_unpack:
+        return Labels([long], [short] * len(op.outputs))
+    return Labels([short] * (len(op.inputs) if op.type == "Pack" else 1), [long])
+
+
+@_rule("StridedSlice StridedSliceGrad")
+def _strided(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    """A dimension that is taken with a bare colon or an ellipsis is left alone."""
+    is_gradient, strides = op.type.endswith("Grad"), tf.get_static_value(op.inputs[3])
+    rank = len(sizes.of(op.outputs[0] if is_gradient else op.inputs[0]))
+    if strides is None:
+        return None
+    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+    begin, end, ellipsis, new, shrink = (op.get_attr(f"{name}_mask") for name in names)
+    whole: list[Hashable | None] = []
+    part: list[Hashable | None] = []
+    for at, stride in enumerate(strides):
+        if ellipsis >> at & 1:
+            later = sum(not new >> after & 1 for after in range(at + 1, len(strides)))
+            part += (skipped := list(range(len(whole), rank - later)))
+            whole += skipped
+        elif new >> at & 1:
+            part.append(None)
+        else:
+            is_colon = (begin & end & ~shrink) >> at & 1 and stride == 1
+            whole.append(len(whole) if is_colon else None)
+            part += [] if shrink >> at & 1 else whole[-1:]
+    rest = range(len(whole), rank)
+    rows = (*whole, *rest), (*part, *rest)
+    return (
+        Labels([(), (), (), (), rows[1]], rows[:1]) if is_gradient else Labels(rows[:1], rows[1:])
+    )
+
+
+@_rule("GatherV2")
+def _gather(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    table, shared = _from_left(op.inputs[0], sizes), op.get_attr("batch_dims")
+    axes = _axes(op.inputs[2], len(table))
+    if axes is None or shared < 0:
+        return None
+    (axis,), own = axes, _from_right(op.inputs[1], sizes)[shared:]
+    rows = (*table[:axis], None, *table[axis + 1 :]), (*table[:shared], *own)
+    return Labels(rows, [(*table[:axis], *own, *table[axis + 1 :])])
+
+
+@_rule("UnsortedSegmentSum")
+def _segment_sum(op: tf.Operation, sizes: Sizes) -> Labels:
+    data, ids = (_from_left(tensor, sizes) for tensor in op.inputs[:2])
+    return Labels([data, ids], [(None, *data[len(ids) :])], frozenset(ids))
+
+
+@_rule(op_types.BATCHED)
+def _images(op: tf.Operation, sizes: Sizes) -> Labels:
+    def batch(tensor: tf.Tensor) -> Row:
+        return (0, *[None] * (len(sizes.of(tensor)) - 1))
+
+    inputs = [batch(t) if at in op_types.BATCHED[op.type] else () for at, t in enumerate(op.inputs)]
+    if op.type in op_types.FILTER_GRADIENTS:
+        return Labels(inputs, [(None,) * len(sizes.of(op.outputs[0]))], frozenset([0]))
+    return Labels(inputs, [batch(op.outputs[0])])

@@ -1,0 +1,432 @@
+"""Finds the loops that keep a set of large tensors from ever existing whole.
+
+A *sink* reads a large tensor and gives a small one. It goes into a loop with all the large tensors
+that it depends on. Sinks share a loop if they share work and neither needs the other's result. So
+attention gets one loop for its forward pass and one for its backward pass, which recomputes. A
+loss shares one loop with its gradient and its metrics, and nothing is recomputed.
+"""
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+
+import tensorflow as tf
+
+from ..._tensorflow import op_types
+from .. import comparisons, effects
+from ..buffers import Key, key
+from .axes import Axis, Rules, Split
+
+# Small ops that follow a large one this closely may join its loop, as a softmax's row sums do.
+_NEAR = 12
+# A first dimension this long is chunked by choice, since it needs no transposes.
+_LONG_ENOUGH = 16
+# A loop must make this many times the bytes that it hands out whole.
+_LEAST_GAIN = 3
+# Each round gives up the tensors that turned out to be needed whole. Their ops are sinks in the
+# next. The later rounds also give up all that those are made of, and so come to an end.
+_ROUNDS = 10
+
+Stops = list[tuple[tf.Operation, tf.Tensor]]
+
+
+@dataclass(eq=False)
+class Loop:
+    length: int
+    """The planned size of the axis."""
+    splits: list[Split] = field(default_factory=list)
+    """Each after its inputs."""
+    entries: list[tuple[tf.Tensor, Axis | None]] = field(default_factory=list)
+    exits: list[tuple[Split, int]] = field(default_factory=list)
+    waits: list[tf.Operation] = field(default_factory=list)
+    """The ops outside that its ops had control edges from."""
+
+
+@dataclass(frozen=True)
+class Regions:
+    loops: Sequence[Loop]
+    gone: frozenset[tf.Operation]
+    """The ops that no longer run outside a loop."""
+    sizers: Sequence[tf.Operation]
+    """The ops that take the shape of a tensor in `derived`."""
+    derived: frozenset[Key]
+    """The tensors whose shapes can be worked out from their inputs'."""
+
+
+def through_identities(tensor: tf.Tensor) -> tf.Tensor:
+    """A custom gradient passes several tensors through one op, each by itself."""
+    while tensor.op.type == "IdentityN":
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor
+
+
+def operands(op: tf.Operation) -> list[tf.Tensor]:
+    return [through_identities(tensor) for tensor in op.inputs]
+
+
+def find_regions(
+    ops: Sequence[tf.Operation],
+    needed: Sequence[tf.Tensor | tf.Operation],
+    large: Iterable[tf.Tensor],
+    rules: Rules,
+    stops: Stops,
+    given: dict[Key, Axis] | None = None,
+) -> Regions | None:
+    """`ops` come after their parents. `given` fixes each large tensor's axis.
+
+    Each op that needs a large tensor whole is added to `stops`.
+    """
+    inside = {key(t) for t in large if rules.has_rule(t.op) and _has_own_shape(t, rules)}
+    for left in reversed(range(_ROUNDS)):
+        finder = _Finder(ops, inside, rules, given)
+        regions = finder.run(needed, stops, is_hasty=left < _ROUNDS // 2)
+        if not finder.whole:
+            return regions if regions.loops else None
+        inside -= finder.whole
+    return None
+
+
+def spread(seed: tf.Tensor, axis: Axis, rules: Rules, within: set[Key] | None) -> dict[Key, Axis]:
+    """The axis of each tensor that the seed's leads to. The first way to a tensor wins."""
+    found, pending = {key(seed): axis}, [seed]
+    for tensor in pending:
+        ways = [
+            (tensor.op, tensor.value_index, True),
+            *((op, at, False) for op, at in _readers(tensor)),
+        ]
+        for op, at, is_output in ways:
+            split = rules.split(op, at, found[key(tensor)], is_output)
+            axes = (*split.inputs, *split.outputs) if split else ()
+            for other, its in zip((*operands(op), *op.outputs), axes, strict=False):
+                if its and key(other) not in found and (within is None or key(other) in within):
+                    found[key(other)] = its
+                    pending.append(other)
+    return found
+
+
+def _readers(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, int]]:
+    for op in dict.fromkeys(tensor.consumers()):
+        for at in (at for at, other in enumerate(op.inputs) if other is tensor):
+            yield from _readers(op.outputs[at]) if op.type == "IdentityN" else [(op, at)]
+
+
+def length_source(
+    loop: Loop, rules: Rules, derived: Container[Key]
+) -> tuple[tf.Tensor, Axis] | None:
+    """A tensor whose shape gives the axis's length at run time.
+
+    An entry comes last, since it could have size 1 then, and be broadcast.
+    """
+    exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
+    made = [p for s in loop.splits for p in zip(s.op.outputs, s.outputs, strict=True)]
+    for tensor, axis in (*exits, *(p for p in made[::-1] if key(p[0]) in derived), *loop.entries):
+        if axis and all(rules.factors(tensor, axis) or [None]):
+            return tensor, axis
+    return None
+
+
+def shape_sources(tensor: tf.Tensor, rules: Rules) -> list[tuple[tf.Tensor, int] | None] | None:
+    """For each open dimension, the input and its dimension that have the same size."""
+    labels = rules.labels(tensor.op)
+    sources: list[tuple[tf.Tensor, int] | None] = []
+    if labels is None:
+        return None
+    row = labels.outputs[tensor.value_index]
+    for size, label in zip(tensor.shape or [None] * len(row), row, strict=True):
+        rows = zip(operands(tensor.op), labels.inputs, strict=True)
+        like = [(t, its.index(label)) for t, its in rows if label is not None and label in its]
+        if size is None and not like and rules.sizes.of(tensor)[len(sources)] != rules.sizes.one:
+            return None
+        sources.append(like[0] if size is None and like else None)
+    return sources
+
+
+def _has_own_shape(tensor: tf.Tensor, rules: Rules) -> bool:
+    """Whether its shape can be told without computing it."""
+    kind = tensor.op.type
+    if tensor.shape.is_fully_defined() or kind in op_types.RESHAPES | op_types.SHAPED_BY.keys():
+        return True
+    return kind == "Tile" or shape_sources(tensor, rules) is not None
+
+
+@dataclass
+class _Node:
+    """A split with all that it needs. Sets of nodes and of sinks are the bits of integers."""
+
+    bit: int
+    closure: int
+    after: int
+    """The sinks that its entries depend on."""
+    entries: list[tuple[tf.Tensor, Axis | None]]
+    spoiled: int
+    """The bytes of the largest large tensor among all its entries, which must then exist whole."""
+
+
+@dataclass(eq=False)
+class _Group:
+    closure: int = 0
+    sinks: int = 0
+    after: int = 0
+    exits: list[tuple[Split, int]] = field(default_factory=list)
+
+
+class _Finder:
+    def __init__(
+        self,
+        ops: Sequence[tf.Operation],
+        inside: set[Key],
+        rules: Rules,
+        given: dict[Key, Axis] | None,
+    ) -> None:
+        self._ops, self._inside, self._rules = ops, inside, rules
+        self._bytes = rules.sizes.planned.bytes
+        self.whole: set[Key] = set()
+        self._nodes: dict[Split, _Node | None] = {}
+        self._splits: list[Split] = []
+        self._products = 0
+        self._sized: set[Key] = set()
+        self._sinks: dict[tf.Operation, int] = {}
+        self._near: dict[Key, int] = {}
+        self._after: dict[tf.Operation, int] = {}
+        self._shape_after: dict[Key, int] = {}
+        self._axes = {k: [axis] for k, axis in given.items()} if given else self._candidates()
+        for op in ops:
+            self._note(op)
+
+    def _candidates(self) -> dict[Key, list[Axis]]:
+        """Tensors of one size that feed each other get their axes in the same order."""
+        sizes, found = self._rules.sizes, dict[Key, list[Axis]]()
+        tensors = [t for op in self._ops for t in op.outputs if key(t) in self._inside]
+        alike: dict[int, set[Key]] = {}
+        for tensor in tensors:
+            alike.setdefault(sizes.planned.elements(tensor), set()).add(key(tensor))
+        for seed in sorted(tensors, key=lambda tensor: -len(sizes.of(tensor))):
+            dims = [(at, size) for at, size in enumerate(sizes.of(seed)) if size[0] > 1]
+            dims.sort(key=lambda dim: (dim[0] > 0 or dim[1][0] < _LONG_ENOUGH, -dim[1][0]))
+            for at, size in dims if key(seed) not in found else ():
+                within = alike[sizes.planned.elements(seed)]
+                for place, axis in spread(
+                    seed, Axis(at, size, sizes.one), self._rules, within
+                ).items():
+                    found.setdefault(place, []).append(axis)
+        return found
+
+    def _note(self, op: tf.Operation) -> None:
+        inputs, rules = operands(op), self._rules
+        shape_after = (self._shape_after.get(key(t), self._after.get(t.op, 0)) for t in inputs)
+        if op.type in op_types.SHAPES:
+            self._after[op] = reduce(or_, shape_after, 0)
+            return
+        after = reduce(
+            or_, (self._after.get(p, 0) for p in (*(t.op for t in inputs), *self._waits(op))), 0
+        )
+        is_small = [key(tensor) not in self._inside for tensor in op.outputs]
+        is_reader = any(key(tensor) in self._inside for tensor in inputs)
+        if is_reader and any(is_small) and op.type != "IdentityN":
+            after |= self._sinks.setdefault(op, 1 << len(self._sinks))
+        self._after[op] = after
+        distance = (
+            0 if is_reader else min((self._near.get(key(t), _NEAR) for t in inputs), default=_NEAR)
+        )
+        is_choice = comparisons.is_choice(
+            op.type, [t.dtype for t in inputs], [t.dtype for t in op.outputs]
+        )
+        is_near = distance < _NEAR and op.type not in op_types.PRODUCTS and not is_choice
+        # An operand that is itself a shape is needed for its value.
+        by_value = op.type in op_types.SHAPED_BY or op.type in ("ExpandDims", "Tile")
+        sized = (
+            self._after.get(t.op, 0)
+            for t in inputs
+            if by_value and t.dtype.is_integer and t.shape.rank in (0, 1)
+        )
+        own = reduce(or_, (*shape_after, *sized), 0)
+        for tensor, small in zip(op.outputs, is_small, strict=True):
+            if small and is_near and rules.has_rule(op) and _has_own_shape(tensor, rules):
+                self._near[key(tensor)] = distance + 1
+            if not small or key(tensor) in self._near:
+                self._shape_after[key(tensor)] = own
+
+    def _waits(self, op: tf.Operation) -> list[tf.Operation]:
+        """Gradient formulas add control edges only to delay an op, which a loop does anyway."""
+        return [
+            before
+            for before in op.control_inputs
+            if effects.is_stateful(op.type)
+            or not any(key(t) in self._shape_after for t in before.outputs)
+        ]
+
+    def _node(self, root: Split) -> _Node | None:
+        pending = [root]
+        while pending:
+            split = pending[-1]
+            children = self._children(split) if split not in self._nodes else []
+            missing = [child for child in children if child and child not in self._nodes]
+            if missing:
+                pending += missing
+            elif pending.pop() not in self._nodes:
+                self._nodes[split] = self._made(split, children)
+        return self._nodes[root]
+
+    def _children(self, split: Split) -> list[Split | None]:
+        return [
+            self._rules.split(tensor.op, tensor.value_index, axis, is_output=True)
+            if axis and (key(tensor) in self._inside or key(tensor) in self._near)
+            else None
+            for tensor, axis in zip(operands(split.op), split.inputs, strict=True)
+        ]
+
+    def _made(self, split: Split, children: list[Split | None]) -> _Node | None:
+        op, closure, after, spoiled, entries = split.op, 0, 0, 0, []
+        for tensor, axis, child in zip(operands(op), split.inputs, children, strict=True):
+            if child and (node := self._nodes[child]) and child.op.device == op.device:
+                closure, after = closure | node.closure, after | node.after
+                spoiled = max(spoiled, node.spoiled)
+                continue
+            # A tie must have both its sides from one run.
+            is_tied = op.type in op_types.POOLING_GRADIENTS or comparisons.may_tie(op)
+            if is_tied and key(tensor) in self._shape_after:
+                return None
+            spoiled = max(spoiled, self._bytes(tensor) if key(tensor) in self._inside else 0)
+            if axis and not self._rules.factors(tensor, axis):
+                return None
+            entries.append((tensor, axis))
+            after |= self._after.get(tensor.op, 0)
+        after = reduce(or_, (self._after.get(before, 0) for before in self._waits(op)), after)
+        bit = 1 << len(self._splits)
+        self._splits.append(split)
+        self._products |= bit if op.type in op_types.PRODUCTS else 0
+        return _Node(bit, closure | bit, after, entries, spoiled)
+
+    def run(
+        self, needed: Sequence[tf.Tensor | tf.Operation], stops: Stops, is_hasty: bool
+    ) -> Regions:
+        """Walks back from what is needed, and so leaves out all that only a loop's ops read."""
+        live = {key(through_identities(t)) for t in needed if not isinstance(t, tf.Operation)}
+        running = {op for op in needed if isinstance(op, tf.Operation)}
+        self.whole |= live & self._inside
+        stops += [(op, op.outputs[index]) for op, index in self.whole]
+        groups: list[_Group] = []
+        gone, sizers, seen = set(), [], 0
+        for op in reversed(self._ops):
+            wanted = [t for t in op.outputs if key(t) in live]
+            if op.type == "IdentityN" or not (wanted or op in running):
+                gone.update([op] if any(key(t) in self._shape_after for t in op.outputs) else [])
+                continue
+            reads, waits = operands(op), self._waits(op)
+            if op.type in op_types.SHAPES and any(key(t) in self._shape_after for t in reads):
+                sizers.append(op)
+                reads = self._sized_by(reads)
+            elif op in self._sinks and op not in running and (split := self._best(op, groups)):
+                node = self._nodes[split]
+                assert node
+                self._join(groups, split, node, wanted)
+                gone.add(op)
+                new = [self._splits[at] for at in _bits(node.closure & ~seen)]
+                seen |= node.closure
+                reads = [t for s in new for t, _ in self._entries(s)]
+                self._hold(stops, [(s.op, t) for s in new for t, _ in self._entries(s)])
+                reads += self._sized_by(
+                    [t for s in new for t in s.op.outputs if key(t) in self._shape_after]
+                )
+                waits = [before for s in new for before in self._waits(s.op)]
+            elif is_hasty or not any(key(tensor) in self._inside for tensor in wanted):
+                self._hold(stops, [(op, tensor) for tensor in reads])
+            else:
+                reads = [tensor for tensor in reads if key(tensor) not in self._inside]
+            live.update(map(key, reads))
+            running.update(waits)
+            self.whole.update(key(t) for w in waits for t in w.outputs if key(t) in self._inside)
+        loops = [self._loop(group) for group in reversed(groups)]
+        for loop in loops:
+            made = [t for s in loop.splits for t in s.op.outputs if key(t) in self._inside]
+            joined = sum(self._bytes(s.op.outputs[at]) for s, at in loop.exits if s.outputs[at])
+            if not length_source(loop, self._rules, self._shape_after.keys()) or (
+                sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
+                < _LEAST_GAIN * joined
+            ):
+                self.whole.update(map(key, made))
+        return Regions(loops, frozenset(gone), sizers[::-1], frozenset(self._shape_after))
+
+    def _hold(self, stops: Stops, reads: Stops) -> None:
+        for op, tensor in reads:
+            if key(tensor) in self._inside:
+                self.whole.add(key(tensor))
+                if not any(key(made) in self.whole for made in op.outputs):
+                    stops.append((op, tensor))
+
+    def _entries(self, split: Split) -> list[tuple[tf.Tensor, Axis | None]]:
+        node = self._nodes[split]
+        return node.entries if node else []
+
+    def _sized_by(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """The tensors that exist whole, and whose shapes or values these shapes follow from."""
+        pending, found = [t for t in tensors if not t.shape.is_fully_defined()], []
+        seen = self._sized
+        for tensor in pending:
+            if key(tensor) in seen:
+                continue
+            seen.add(key(tensor))
+            if key(tensor) not in self._shape_after:
+                found.append(tensor)
+            elif not tensor.shape.is_fully_defined():
+                pending += operands(tensor.op)
+        return found
+
+    def _best(self, sink: tf.Operation, groups: list[_Group]) -> Split | None:
+        """The first split that spoils least, and shares work with a loop if any does."""
+        ranks = {}
+        for at, tensor in enumerate(operands(sink)):
+            for axis in self._axes.get(key(tensor), ()) if key(tensor) in self._inside else ():
+                split = self._rules.split(sink, at, axis, is_output=False)
+                if split and (node := self._node(split)) and self._may_leave(split):
+                    ranks[split] = node.spoiled, not any(self._shares(g, node) for g in groups)
+        return min(ranks, key=ranks.__getitem__, default=None)
+
+    def _may_leave(self, split: Split) -> bool:
+        outputs = zip(split.op.outputs, split.outputs, strict=True)
+        return all(
+            _has_own_shape(t, self._rules) and (not axis or self._rules.factors(t, axis))
+            for t, axis in outputs
+            if key(t) not in self._inside
+        )
+
+    def _shares(self, group: _Group, node: _Node) -> bool:
+        """Every layer reads one mask, and that is no reason to share a loop."""
+        return bool(group.closure & ((node.closure & self._products & ~node.bit) or node.closure))
+
+    def _join(
+        self, groups: list[_Group], split: Split, node: _Node, wanted: list[tf.Tensor]
+    ) -> None:
+        joined = _Group(node.closure, self._sinks[split.op], node.after)
+        joined.exits = [(split, t.value_index) for t in wanted if key(t) not in self._inside]
+        for group in [group for group in groups if self._shares(group, node)]:
+            sinks, after = group.sinks | joined.sinks, group.after | joined.after
+            others = [other for other in groups if other is not group]
+            if not sinks & _waited_for(after, others):
+                groups.remove(group)
+                joined = _Group(
+                    group.closure | joined.closure, sinks, after, group.exits + joined.exits
+                )
+        groups.append(joined)
+
+    def _loop(self, group: _Group) -> Loop:
+        place = {op: at for at, op in enumerate(self._ops)}
+        splits = sorted(
+            (self._splits[at] for at in _bits(group.closure)), key=lambda s: place[s.op]
+        )
+        entries = {(key(t), axis): (t, axis) for s in splits for t, axis in self._entries(s)}
+        length = next(axis for axis in splits[-1].inputs if axis).length[0]
+        waits = dict.fromkeys(before for split in splits for before in self._waits(split.op))
+        return Loop(length, splits, list(entries.values()), group.exits[::-1], list(waits))
+
+
+def _waited_for(after: int, groups: list[_Group]) -> int:
+    """To wait for one sink of a loop is to wait for all that the loop does."""
+    while more := reduce(or_, (g.after | g.sinks for g in groups if g.sinks & after), 0) & ~after:
+        after |= more
+    return after
+
+
+def _bits(number: int) -> list[int]:
+    return [at for at, digit in enumerate(reversed(bin(number))) if digit == "1"]

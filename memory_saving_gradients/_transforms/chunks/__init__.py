@@ -1,0 +1,1 @@
+"""Runs ops a chunk at a time, in a loop."""

@@ -1,0 +1,81 @@
+"""Builds the loops beside the ops that they stand for, and points those ops' readers at them."""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from ..._analysis.chunks.axes import Rules
+from ..._analysis.chunks.regions import Loop, Regions
+from ..._analysis.effects import is_stateful
+from ..._analysis.stand_ins import StandIn, stand_ins_of
+from ..._tensorflow import formulas, graphs
+from ..edits import Edits
+from .loop import ChunkLoop
+from .shapes import WholeShapes
+
+SCOPE = "chunks"
+
+
+def chunk(
+    regions: Regions, sized: Sequence[tuple[int, int, float]], rules: Rules, edits: Edits
+) -> None:
+    """`sized` has each loop's rows, scratch and seconds."""
+    graph = regions.loops[0].splits[0].op.graph
+    shapes = WholeShapes(regions.derived, rules)
+    replaced: list[tuple[tf.Tensor, tf.Tensor]] = []
+    with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
+        with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
+            for op in regions.sizers:
+                start = graphs.operation_count(graph)
+                replaced += zip(op.outputs, _sizes(op, shapes), strict=True)
+                _place(graph, start, op)
+            for loop, (rows, scratch, seconds) in zip(regions.loops, sized, strict=True):
+                start = graphs.operation_count(graph)
+                exits = [split.op.outputs[at] for split, at in loop.exits]
+                results = _call(loop, ChunkLoop(loop, rows, rules, shapes))
+                replaced += zip(exits, results, strict=True)
+                planned = [rules.sizes.planned.of(tensor) for tensor in exits]
+                last = _place(graph, start, max((t.op for t in exits), key=graphs.creation_index))
+                stand_ins_of(graph)[results[0].op] = StandIn(last, planned, scratch, seconds)
+    edits.restore_for_derivatives(graph)
+    for old, new in replaced:
+        new.set_shape(old.shape)
+        edits.replace(old, new)
+    for op in regions.gone:
+        for waiting in graphs.control_readers(op):
+            if not is_stateful(waiting.type):
+                edits.release(op, waiting)
+
+
+def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
+    results = []
+    for tensor, output in zip(op.inputs, op.outputs, strict=True):
+        dims = [tf.cast(dim, output.dtype) for dim in shapes.of(tensor)]
+        if op.type in ("Rank", "Size"):
+            results.append(
+                tf.cast(len(dims) if op.type == "Rank" else math.prod(dims), output.dtype)
+            )
+        else:
+            results.append(tf.stack(dims) if dims else tf.zeros([0], output.dtype))
+    return results
+
+
+def _call(loop: Loop, built: ChunkLoop) -> list[tf.Tensor]:
+    """As one call, so that the planner sees one op."""
+    last = loop.splits[-1].op
+    graph = last.graph
+    with graph.device(last.device):
+        function = tf.function(built.run, autograph=False).get_concrete_function()
+        with (
+            graph.control_dependencies(loop.waits),
+            graph.name_scope(last.name.rpartition("/")[0] or "loop"),
+        ):
+            return list(function())
+
+
+def _place(graph: tf.Graph, start: int, original: tf.Operation) -> int:
+    """The new ops take the original's place in the order of the step."""
+    index = graphs.creation_index(original)
+    stand_ins_of(graph).update(dict.fromkeys(graph.get_operations()[start:], StandIn(index)))
+    return index

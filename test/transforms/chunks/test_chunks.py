@@ -1,0 +1,217 @@
+"""Large tensors are computed in chunks, with the same results."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from allocator import least_memory, working_memory
+from support import assert_same, check, check_workload, loss_of, plan_of, script
+
+import memory_saving_gradients as msg
+from benchmarks import models
+from benchmarks.measure import MIB
+
+LENGTH, WORDS = 1024, 8192
+
+
+def normal(*shape, seed=0):
+    return tf.random.stateless_normal(shape, (seed, 0))
+
+
+def attention(x, w, bias):
+    """By hand: grouped queries, a soft cap, a relative bias, a causal mask and dropout."""
+    length = tf.shape(x)[0]
+    q, k = tf.reshape(x @ w, (length, 2, 2, 8)), tf.reshape(x[:, :16], (length, 2, 8))
+    scores = 5 * tf.tanh(tf.einsum("qgrd,kgd->grqk", q, k) / 10)
+    distance = tf.range(length)[:, None] - tf.range(length)
+    scores = tf.where(distance >= 0, scores + tf.gather(bias, tf.abs(distance) // 64), -1e9)
+    weights = tf.exp(scores - tf.stop_gradient(tf.reduce_max(scores, -1, True)))
+    weights /= tf.reduce_sum(weights, -1, True)
+    weights = tf.nn.experimental.stateless_dropout(weights, 0.1, [1, 2])
+    return x + tf.reshape(tf.einsum("grqk,kgd->qgrd", weights, k), (length, 32))
+
+
+def attending(gradients, x, w, bias):
+    return list(map(tf.convert_to_tensor, gradients(loss_of(attention(x, w, bias)), [w, bias])))
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_attention_written_by_hand_saves_at_a_length_that_does_not_divide(is_open):
+    x, rest = normal(1531, 32), (normal(32, 32, seed=1) / 4, normal(32, seed=2))
+    specs = [tf.TensorSpec((None, 32)), *map(tf.TensorSpec.from_tensor, rest)]
+    options = {"function": {"input_signature": specs}} if is_open else {}
+    hints = {"xs_0": x.shape} if is_open else None
+    check(attending, x, *rest, saves=5, shape_hints=hints, **options)
+    assert "ops chunked, in 2 loops" in str(msg.last_plan())
+
+
+def test_a_language_model_saves_far_below_what_recomputation_can():
+    keras.utils.set_random_seed(0)
+    work = models.workload(models.gpt(1, LENGTH, 32, words=WORDS), 1)
+    _, peak = check_workload(work, saves=4)
+    assert peak < LENGTH * WORDS * 4
+
+
+class Tied(keras.Model):
+    def __init__(self, dtype=None):
+        super().__init__(dtype=dtype)
+        self.words = keras.layers.Embedding(WORDS, 16, dtype=dtype)
+        self.words.build()
+
+    def call(self, ids):
+        table = keras.ops.cast(self.words.embeddings, self.compute_dtype)
+        return keras.ops.tanh(self.words(ids) * 20) @ keras.ops.transpose(table)
+
+
+@pytest.mark.parametrize("way", ["plain", "xla", "bfloat16", "replicas"])
+def test_fit_chunks_tied_logits_with_their_sample_weights_and_metrics(way, mirrored):
+    rng, results = np.random.default_rng(0), []
+    ids, weights = rng.integers(WORDS, size=(3, 1000)), rng.integers(3, size=(3, 1000)) / 2
+    batches = tf.data.Dataset.from_tensor_slices((ids, ids, weights.astype("f4"))).batch(2)
+    for switch in (msg.disable, msg.enable):
+        with (mirrored if way == "replicas" else tf.distribute.get_strategy()).scope():
+            keras.utils.set_random_seed(0)
+            model = switch(Tied("mixed_bfloat16" if way == "bfloat16" else None))
+            model(ids[:1, :1])
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            metrics = [keras.metrics.SparseCategoricalAccuracy()]
+            model.compile(
+                keras.optimizers.SGD(9.0), loss, weighted_metrics=metrics, jit_compile=way == "xla"
+            )
+        data = batches.take(1) if way == "replicas" else batches
+        history = model.fit(data, verbose=0, shuffle=False).history
+        outcome = [np.float32(values) for values in history.values()], model.get_weights()
+        results.append(
+            (
+                outcome,
+                least_memory(lambda m=model: m.fit(batches.take(1), verbose=0, shuffle=False)),
+            )
+        )
+    assert_same(results[1][0], results[0][0], 2e-2 if way == "bfloat16" else 1e-5)
+    assert results[0][1] > 4 * results[1][1]
+
+
+def contrastive(x, w, is_symmetric):
+    logits = tf.matmul(x @ w, x, transpose_b=True) * tf.exp(w[0, 0]) / 8
+    sides = [logits, tf.transpose(logits)][: 1 + is_symmetric]
+    labels = tf.range(x.shape[0])
+    return sum(
+        tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, s)) for s in sides
+    )
+
+
+PAIRWISE = {
+    "contrastive": lambda x, w: contrastive(x, w, False),
+    "contrastive both ways": lambda x, w: contrastive(x, w, True),
+    "distances": lambda x, w: tf.reduce_mean(
+        tf.exp(-tf.reduce_sum(((x @ w)[:, None, :2] - x[:, :2]) ** 2, -1))
+    ),
+    "wide MLP": lambda x, w: loss_of(tf.nn.gelu(x @ tf.tile(w, [1, 64])) @ normal(2048, 32)),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_pairwise_tensors_and_wide_layers_save(name):
+    w = tf.Variable(normal(32, 32, seed=1) / 4)
+    check(lambda gradients, x: gradients(PAIRWISE[name](x, w), w), normal(3072, 32), saves=4)
+
+
+def test_a_budget_takes_a_whole_model_a_few_examples_at_a_time_and_recomputes_nothing():
+    work = models.by_name("gpt-2x8")
+    _, peak = check_workload(work, saves=2, memory_budget="48MiB")
+    plan = msg.last_plan()
+    assert peak <= 48 * MIB and "in 1 loop:" in str(plan) and "of 8 rows" in str(plan)
+    assert not [name for name in plan.recomputed if "MatMul" in name]
+
+
+def test_batch_statistics_end_a_region():
+    ws = [tf.Variable(normal(64, 64, seed=seed) / 8) for seed in range(6)]
+
+    def step(gradients, x):
+        for index, w in enumerate(ws):
+            x = tf.tanh(x @ w)
+            x = x - tf.reduce_mean(x, 0) if index == 2 else x
+        return gradients(loss_of(x - 1), ws)
+
+    _, peak = check(step, normal(32768, 64), saves=1.5, memory_budget="36MiB")
+    assert peak <= 36 * MIB and msg.last_plan().chunked
+
+
+def logits_step(finish, **options):
+    w = tf.Variable(normal(32, WORDS))
+
+    def step(x):
+        logits = tf.matmul(x, w, name="logits")
+        return msg.gradients(loss_of(tf.nn.softmax(logits)), w, **options), finish(logits)
+
+    return step, w
+
+
+def test_a_tensor_that_is_returned_is_there_whole_and_the_plan_says_what_stopped_it():
+    x, (step, w) = normal(LENGTH, 32), logits_step(lambda logits: logits)
+    assert_same(tf.function(step)(x)[1], x @ w)
+    step, _ = logits_step(lambda logits: tf.linalg.trace(logits))
+    assert "whole by Trace" in " ".join(str(plan_of(step, tf.TensorSpec(x.shape))).split())
+
+
+@pytest.mark.parametrize(
+    ("options", "is_chunked"),
+    [
+        ({}, True),
+        ({"chunking": False}, False),
+        ({"checkpoints": "speed"}, False),
+        ({"checkpoints": ["logits"]}, False),
+        ({"memory_budget": "1GiB"}, False),
+    ],
+    ids=str,
+)
+def test_the_options_say_whether_to_chunk(options, is_chunked):
+    step, _ = logits_step(tf.reduce_sum, **options)
+    assert bool(plan_of(step, tf.TensorSpec((LENGTH, 32))).chunked) == is_chunked
+
+
+def test_a_budget_below_the_floor_of_recomputation_is_met_with_chunks_as_large_as_fit():
+    peaks = []
+    for mebibytes in (12, 48):
+        step, _ = logits_step(tf.reduce_sum, memory_budget=mebibytes * MIB)
+        step, x = tf.function(step), normal(LENGTH, 32)
+        peaks.append(working_memory(lambda step=step, x=x: step(x), runs=5) / MIB)
+    assert peaks[0] <= 12 < peaks[1] <= 48
+    with pytest.raises(ValueError, match="floor"):
+        plan_of(
+            logits_step(lambda logits: logits, memory_budget="12MiB")[0], tf.TensorSpec(x.shape)
+        )
+
+
+def test_under_op_determinism_only_an_explicit_switch_chunks():
+    output = script("""
+        import tensorflow as tf, memory_saving_gradients as msg
+        tf.config.experimental.enable_op_determinism()
+        x, w = tf.ones((1024, 8)), tf.ones((8, 8192))
+        for chunking in (None, True):
+            loss = lambda w: tf.reduce_sum(tf.nn.softmax(x @ w) ** 2)
+            tf.function(lambda w: msg.gradients(loss(w), w, chunking=chunking), autograph=False)(w)
+            print(bool(msg.last_plan().chunked))
+    """)
+    assert output.split() == ["False", "True"]
+
+
+def test_a_later_derivative_of_a_chunked_step_keeps_custom_gradients():
+    w, x, results = tf.Variable(normal(32, WORDS)), normal(512, 32), []
+
+    def step(gradients, x):
+        loss = loss_of(tf.grad_pass_through(tf.round)(x @ w))
+        return loss, gradients(loss, w)
+
+    for gradients in (tf.gradients, msg.gradients):
+        traced = tf.function(step, autograph=False).get_concrete_function(gradients, x)
+        with tf.GradientTape() as tape:
+            loss = traced(gradients, x)[0]
+        results.append(tape.gradient(loss, w))
+    assert msg.last_plan().chunked
+    assert_same(results[1], results[0])
+
+
+def test_chunking_must_be_a_switch():
+    with pytest.raises(TypeError, match=r"chunking=128.*memory_budget"):
+        msg.GradientTape(chunking=128)
