@@ -57,7 +57,7 @@ def chunks(rounds: int) -> Iterator[Row]:
 def _contrastive(model: Any, pairs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
     """Over rows and columns, as in CLIP."""
     left, right = tf.unstack(tf.math.l2_normalize(model(pairs, training=True), -1), axis=1)
-    logits, labels = tf.matmul(left, right, transpose_b=True) / 0.07, tf.range(len(left))
+    logits, labels = tf.matmul(left, right, transpose_b=True) / 0.07, tf.range(left.shape[0])
     return models.cross_entropy(labels, logits) + models.cross_entropy(labels, tf.transpose(logits))
 
 
@@ -75,7 +75,7 @@ def _by_hand(model: Any, tokens: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
 def _attend(layer: Any, x: tf.Tensor) -> tf.Tensor:
     q, k, v = (dense(x)[0] for dense in (layer.query_dense, layer.key_dense, layer.value_dense))
-    places = tf.range(len(q))
+    places = tf.range(q.shape[0])
 
     def rows(q: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
         scores = tf.einsum("qhd,khd->hqk", q * q.shape[-1] ** -0.5, k)
