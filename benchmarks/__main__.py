@@ -25,6 +25,8 @@ SUITES = {
     "gpt2": "published.gpt2",
     "chunks": "chunks.chunks",
     "chunks-llm": "chunks.keras_hub_models",
+    "llama": "long_context.llama",
+    "length": "long_context.length",
     "pytorch": "pytorch.frontier",
     "pytorch-long": "pytorch.long_context",
 }
@@ -63,6 +65,8 @@ def main() -> None:
     results = {path.stem: json.loads(path.read_text()) for path in options.output.glob("*.json")}
     if "depth" in results:
         plots.depth(results["depth"], options.output / "depth.png")
+    if "length" in results:
+        plots.length(results["length"], options.output / "length.png")
     if "strategies" in results:
         plots.frontier(
             results["strategies"], results.get("pytorch", []), options.output / "frontier.png"

@@ -81,10 +81,11 @@ def gpt(
 
 
 def _convolutions(x: Any, width: int) -> Any:
+    block = []
     for _ in range(2):
-        x = layers.Conv2D(width, 3, padding="same", use_bias=False)(x)
-        x = layers.ReLU()(layers.BatchNormalization()(x))
-    return x
+        convolution = layers.Conv2D(width, 3, padding="same", use_bias=False)
+        block += [convolution, layers.BatchNormalization(), layers.ReLU()]
+    return keras.Sequential(block)(x)
 
 
 def unet(size: int = 128, width: int = 16, levels: int = 4, nested: bool = False) -> keras.Model:
@@ -124,6 +125,11 @@ def unrolled_lstm(steps: int = 64, width: int = 128) -> keras.Model:
     return keras.Model(inputs, layers.Dense(10)(layers.LSTM(width, unroll=True)(inputs)))
 
 
+def recurrent(steps: int = 1000, width: int = 128) -> keras.Model:
+    inputs = keras.Input((steps, 16))
+    return keras.Model(inputs, layers.Dense(10)(layers.LSTM(width, use_cudnn=False)(inputs)))
+
+
 def application(name: str, size: int) -> keras.Model:
     """One of keras.applications, untrained, under a small head."""
     body = getattr(keras.applications, name)(
@@ -132,24 +138,26 @@ def application(name: str, size: int) -> keras.Model:
     return keras.Model(body.input, layers.Dense(10)(ops.mean(body.output, axis=(1, 2))))
 
 
+_FAMILIES: dict[str, Callable[[int], keras.Model]] = {"resnet": resnet, "gpt": gpt, "unet": unet}
 _NAMED: dict[str, Callable[[], Workload]] = {
     "unet": lambda: workload(unet(), 8),
     "nested-unet": lambda: workload(unet(nested=True), 8),
     "lm-4": lambda: workload(gpt(4, length=4096, words=32768), 1),
+    "recurrent": lambda: workload(recurrent(), 256),
     "lstm": lambda: workload(unrolled_lstm(), 512),
 }
 
 
 def by_name(name: str) -> Workload:
-    """Builds `resnet-56x64` or `gpt-12x8` (depth x batch), `unet`, `nested-unet`, `lstm`, `lm-4`,
-    or a model of keras.applications such as `DenseNet121-128x16` (image size x batch)."""
+    """Builds one of `_NAMED`, `resnet-56x64` or `gpt-12x8` (depth x batch), or `unet-128x64` or a
+    model of keras.applications such as `DenseNet121-128x16` (image size x batch)."""
     keras.utils.set_random_seed(0)
     if name in _NAMED:
         return _NAMED[name]()
     match = re.fullmatch(r"(\w+)-(\d+)x(\d+)", name)
-    if not match or match[1] not in ("resnet", "gpt", *dir(keras.applications)):
+    if not match or match[1] not in (*_FAMILIES, *dir(keras.applications)):
         raise ValueError(f"There is no model {name!r}. Try resnet-56x64, gpt-12x8 or unet.")
     family, size, batch = match[1], int(match[2]), int(match[3])
-    if family in ("resnet", "gpt"):
-        return workload(resnet(size) if family == "resnet" else gpt(size), batch)
+    if family in _FAMILIES:
+        return workload(_FAMILIES[family](size), batch)
     return workload(application(family, size), batch)

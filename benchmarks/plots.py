@@ -21,6 +21,20 @@ def depth(rows: Rows, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def length(rows: Rows, path: Path) -> None:
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    ax = figure.subplots()
+    for name in dict.fromkeys(row["gradients"] for row in rows):
+        own = [row for row in rows if row["gradients"] == name]
+        ax.loglog([row["length"] for row in own], [row["MiB"] for row in own], "o-", label=name)
+    lengths = sorted({row["length"] for row in rows})
+    ax.set_xticks(lengths, map(str, lengths))
+    ax.set_xticks([], minor=True)
+    ax.set(xlabel="tokens in the sequence", ylabel="working memory (MiB)")
+    ax.legend()
+    figure.savefig(path, dpi=100)
+
+
 def frontier(tensorflow: Rows, pytorch: Rows, path: Path) -> None:
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     series = [

@@ -1,14 +1,18 @@
-"""Measures the rewrite under XLA on a machine that has JAX and no TensorFlow, such as a GPU's.
+"""Measures the rewrite under XLA, without a GPU or on one whose machine has no TensorFlow.
 
+`h100` compiles each model's steps for an H100 that is not there, and needs jax[cuda12].
 `export` needs TensorFlow, and writes each model's plain and rewritten step as StableHLO. `run`
 needs only JAX and this file, and runs them on JAX's first device.
 """
 
 import argparse
+import importlib.util
+import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,41 +22,25 @@ MIB = 2**20
 STEPS = ("plain", "rewritten")
 # A GPU's products round to 10 bits, and the two steps are fused differently.
 TOLERANCE = 1e-2
+H100_MODELS = ("resnet-56x512", "gpt-12x64", "lm-4", "unet-128x64", "recurrent")
+DTYPES = ("float32", "mixed_bfloat16")
 
 
-def export(name: str, folder: Path, memory_budget: str | None) -> None:
-    sys.path.insert(0, str(Path(__file__).parent.parent))
+def export(name: str, folder: Path, memory_budget: str | None, device: str) -> None:
     import tensorflow as tf
 
     import memory_saving_gradients as msg
     from benchmarks import models
+    from benchmarks.h100 import steps
 
-    work = models.by_name(name)
-    model = work.model
-    # Variables are passed as arguments, so that the program's parameters are in a known order.
-    weights, state = (
-        [tf.constant(variable.numpy()) for variable in variables]
-        for variables in (model.trainable_variables, model.non_trainable_variables)
-    )
-    arguments = work.inputs, work.labels, weights, state
-
-    def program(gradients: Callable[..., Any]) -> str:
-        @tf.function(jit_compile=True, autograph=False)
-        def step(inputs: Any, labels: Any, weights: Any, state: Any) -> Any:
-            logits, _ = model.stateless_call(weights, state, inputs, training=True)
-            slopes = gradients(models.cross_entropy(labels, logits), weights)
-            return [tf.convert_to_tensor(slope) for slope in slopes]
-
-        return str(step.experimental_get_compiler_ir(*arguments)(stage="stablehlo"))
-
-    programs = (
-        program(tf.gradients),
-        program(lambda ys, xs: msg.gradients(ys, xs, memory_budget=memory_budget)),
-    )
+    work, ours = models.by_name(name), partial(msg.gradients, memory_budget=memory_budget)
+    programs = [
+        steps.program(work, gradients, f"/{device}:0") for gradients in (tf.gradients, ours)
+    ]
     folder.mkdir(parents=True, exist_ok=True)
     for label, text in zip(STEPS, programs, strict=True):
         (folder / f"{label}.mlir").write_text(text, encoding="utf-8")
-    np.savez(folder / "arguments.npz", *tf.nest.flatten(arguments))
+    np.savez(folder / "arguments.npz", *tf.nest.flatten(steps.arguments(work)))
 
 
 def run(folder: Path, rounds: int) -> Iterator[dict[str, Any]]:
@@ -98,6 +86,11 @@ def run(folder: Path, rounds: int) -> Iterator[dict[str, Any]]:
         }
 
 
+def show(rows: list[dict[str, Any]]) -> None:
+    for line in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print(f"| {' | '.join('' if cell is None else str(cell) for cell in line)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     halves = parser.add_subparsers(dest="half", required=True)
@@ -109,16 +102,31 @@ def main() -> None:
         help="each as NAME-DEPTHxBATCH; for a GPU, try resnet-56x1024 gpt-12x128",
     )
     first.add_argument("--memory-budget", help="default: the lowest peak in one pass")
+    first.add_argument("--device", choices=("cpu", "gpu"), default="gpu", help="to plan for")
+    third = halves.add_parser("h100", help="the GPU compiler's figures, with no GPU")
+    third.add_argument("--models", nargs="+", default=H100_MODELS, help="as for export")
+    third.add_argument(
+        "--dtypes", nargs="+", default=DTYPES, choices=DTYPES, help="Keras's policies"
+    )
     second = halves.add_parser("run", help="compile and measure them, with JAX")
     second.add_argument("--rounds", type=int, default=9, help="timed runs of each step")
-    for half in (first, second):
+    for half in (first, second, third):
         half.add_argument("--folder", type=Path, default="exported_steps", help="of the programs")
     options = parser.parse_args()
+    sys.path.insert(0, str(Path(__file__).parent.parent))
 
+    if options.half == "h100":
+        if not importlib.util.find_spec("jax_cuda12_plugin"):
+            parser.error('the GPU\'s compiler is missing; pip install ".[h100]" brings it')
+        from benchmarks.h100 import table
+
+        cases = itertools.product(options.models, options.dtypes)
+        show([row for case in cases for row in table.rows(*case, options.folder / "h100")])
+        return
     if options.half == "export":
         try:
             for name in options.models:
-                export(name, options.folder / name, options.memory_budget)
+                export(name, options.folder / name, options.memory_budget, options.device)
         except (OSError, ValueError) as error:
             parser.exit(2, f"{error}\n")
         return
@@ -128,8 +136,7 @@ def main() -> None:
     if not exported:
         parser.error(f"{options.folder} holds no exported step; fill it with `export` first")
     rows = [row for folder in exported for row in run(folder, options.rounds)]
-    for line in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(f"| {' | '.join(map(str, line))} |")
+    show(rows)
     if any(row["agree"] == "no" for row in rows):
         sys.exit(f"The gradients differ by more than {TOLERANCE} of their largest entry.")
 

@@ -1,11 +1,9 @@
 """Fine-tunes GPT-2 on a text file, and compares a training step with a plain one."""
 
 import argparse
-import itertools
 import statistics
 import time
 from pathlib import Path
-from typing import Any
 
 import counting  # isort: skip
 
@@ -13,19 +11,17 @@ import gpt2
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+import tuning
 from tokenizers import Tokenizer
 from tqdm import trange
+from tuning import Ids
 
 import memory_saving_gradients as msg
 
-Ids = NDArray[np.int32]
-
 PROMPT_WORDS, SAMPLE_TOKENS = 6, 32
-SCORED_WINDOWS = 4
 
 
-def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -38,24 +34,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     add("--learning-rate", type=float, default=5e-5, help="Adam's")
     add("--memory-budget", help='such as 0.3 or "2GiB"; 1 is plain; without it, the lowest peak')
     add("--output", type=Path, help="a folder for the tuned model; without it, a new tuned-gpt2-N")
-    options = parser.parse_args()
-    if min(options.steps, options.batch_size, options.length) < 1:
-        parser.error("--steps, --batch-size and --length must be at least 1")
-    if not 0 < options.learning_rate < 1:
-        parser.error("--learning-rate must lie between 0 and 1")
-    return parser, options
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error.strerror}. Pass a text file.") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Pass a file with the text to train on.")
-    return text
+    return parser
 
 
 def read_tokenizer(source: str) -> Tokenizer:
@@ -64,32 +43,6 @@ def read_tokenizer(source: str) -> Tokenizer:
         return Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises no narrower kind.
         raise ValueError(f"{path} is not a tokenizer ({error}). Download it again.") from error
-
-
-def check_length(length: int, ids: Ids, positions: int) -> None:
-    if length > positions:
-        raise ValueError(f"This model reads at most {positions} tokens. Lower --length.")
-    if len(ids) <= length:
-        raise ValueError(
-            f"The text is too short: it has {len(ids)} tokens, and --length {length} needs "
-            f"{length + 1}. Pass a longer text, or lower --length."
-        )
-
-
-def output_folder(given: Path | None) -> Path:
-    """Made before training, so that a bad path costs no work."""
-    numbered = (Path(f"tuned-gpt2-{number}") for number in itertools.count(1))
-    folder = given or next(path for path in numbered if not any(path.glob("*")))
-    if taken := [file for file in gpt2.FILES if (folder / file).exists()]:
-        raise ValueError(f"{folder} already holds a {taken[0]}. Pass another --output.")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def windows(ids: Ids, starts: Any, length: int) -> tuple[Ids, Ids]:
-    """Runs of tokens, and their successors."""
-    rows = ids[np.add.outer(starts, np.arange(length + 1))]
-    return rows[:, :-1], rows[:, 1:]
 
 
 def sample(model: gpt2.GPT2, tokenizer: Tokenizer, text: str) -> str:
@@ -122,10 +75,12 @@ def summary(name: str, steps: list[tuple[float, int, float]]) -> str:
 
 
 def fine_tune(options: argparse.Namespace) -> None:
-    text, config = read_text(options.text), gpt2.read_config(options.model)
+    text, config = tuning.read_text(options.text), gpt2.read_config(options.model)
     tokenizer, length = read_tokenizer(options.model), options.length
     ids = np.array(tokenizer.encode(text).ids, np.int32)
-    check_length(length, ids, config.get("n_positions", length))
+    if length > (positions := config.get("n_positions", length)):
+        raise ValueError(f"This model reads at most {positions} tokens. Lower --length.")
+    tuning.check_length(length, ids)
 
     device, rng = counting.reserve(), np.random.default_rng(0)
     keras.utils.set_random_seed(0)
@@ -135,13 +90,13 @@ def fine_tune(options: argparse.Namespace) -> None:
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     )
     msg.enable(model, memory_budget=options.memory_budget)
-    folder = output_folder(options.output)
+    folder = tuning.output_folder(options.output, "tuned-gpt2", gpt2.FILES)
 
     def train() -> tuple[float, int, float]:
         starts = rng.integers(len(ids) - length, size=options.batch_size)
-        return measured_step(model, windows(ids, starts, length), device)
+        return measured_step(model, tuning.windows(ids, starts, length), device)
 
-    scored = windows(ids, np.linspace(0, len(ids) - length - 1, SCORED_WINDOWS, dtype=int), length)
+    scored = tuning.scored_windows(ids, length)
     print(f"Loss before: {model.evaluate(*scored, batch_size=1, verbose=0):.4f}", flush=True)
     steps = []
     for _ in (bar := trange(options.steps, desc="training")):
@@ -163,13 +118,7 @@ def fine_tune(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser, options = parse_arguments()
-    try:
-        fine_tune(options)
-    except (OSError, ValueError) as error:
-        parser.exit(2, f"{error}\n")
-    except tf.errors.ResourceExhaustedError:
-        parser.exit(1, "Out of memory. Lower --memory-budget, --batch-size or --length.\n")
+    tuning.run(make_parser(), fine_tune, "--memory-budget, --batch-size or --length")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def build_model(words: int, synchronized: bool) -> Any:
     keras.utils.set_random_seed(0)
     layers = [keras.layers.Embedding(words, WIDTH)]
     for _ in range(2):
-        layers += [keras.layers.Dense(WIDTH, "tanh") for _ in range(16)]
+        layers += [keras.layers.Dense(WIDTH, "tanh", use_bias=False) for _ in range(16)]
         layers.append(keras.layers.BatchNormalization(synchronized=synchronized))
     model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
     model.compile(keras.optimizers.legacy.SGD(0.01), "mse")

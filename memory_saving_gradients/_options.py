@@ -29,6 +29,16 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What XLA's compiler has said of a step."""
+
+    stretch: float
+    """The planner takes limits in bytes to be this many times as high."""
+    peak: int = 0
+    """The compiler's count for that plan, once it is known."""
+
+
+@dataclass(frozen=True)
 class Options:
     checkpoints: str | tuple[Any, ...] = "auto"
     budget: Budget | None = None
@@ -41,6 +51,7 @@ class Options:
     """Whether training may be under way, so that a budget which cannot be met only warns."""
     is_followed: bool = False
     """Whether the caller plans again when its inputs outgrow the hints."""
+    checked: Checked | None = None
 
     @property
     def has_limit(self) -> bool:

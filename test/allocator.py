@@ -31,20 +31,21 @@ def fill_holes():
     return fillers
 
 
-def peaks(step, runs):
+def peaks(step, runs, is_warm=False):
     """The peaks of several steps, after one step to warm up."""
-    step()
+    if not is_warm:
+        step()
     _fillers = fill_holes()
     return [peak_of(step) for _ in range(runs)]
 
 
-def working_memory(step, runs=3):
-    return max(peaks(step, runs))
+def working_memory(step, runs=3, is_warm=False):
+    return max(peaks(step, runs, is_warm))
 
 
-def least_memory(step):
+def least_memory(step, is_warm=False):
     """The lower of two peaks, for ratios. A budget is never judged by it.
 
     The allocator's rounding and a stalled thread only ever add, up to a fifth at these sizes.
     """
-    return min(peaks(step, 2))
+    return min(peaks(step, 2, is_warm))

@@ -86,8 +86,8 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
         del unfused
     assert_same(result, expected, tolerance)
     del expected, result
-    plain_peak = least_memory(stock)
-    peak = working_memory(ours, runs=5) if is_budget else least_memory(ours)
+    plain_peak = least_memory(stock, is_warm=True)
+    peak = working_memory(ours, 5, is_warm=True) if is_budget else least_memory(ours, is_warm=True)
     assert plain_peak >= saves * peak, f"{plain_peak / MIB:.1f} MiB -> {peak / MIB:.1f} MiB"
     return plain_peak, peak
 

@@ -16,7 +16,7 @@ def test_a_suite_prints_its_table_and_keeps_its_rows(tmp_path):
 @pytest.mark.skipif(tf.__version__ < "2.20", reason="It cannot export StableHLO.")
 def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
     flags = "--folder", tmp_path
-    documented("python benchmarks/xla_gpu.py export", *flags, "--models", "gpt-3x2")
+    documented("python benchmarks/xla_gpu.py export", *flags, "--models=gpt-3x2", "--device=cpu")
     (tmp_path / "tensorflow.py").write_text("raise ImportError")
     done = documented(
         "python benchmarks/xla_gpu.py run", *flags, "--rounds=1", fresh=True, PYTHONPATH=tmp_path

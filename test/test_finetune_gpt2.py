@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+import tuning
 from support import documented
 
 from benchmarks.measure import device
@@ -110,7 +111,7 @@ def test_it_trains_under_a_cap_that_plain_training_cannot_meet(small, text, tmp_
 @pytest.mark.parametrize("encoded", [TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode()])
 def test_a_text_from_windows_reads_the_same(text, encoded):
     text.write_bytes(encoded)
-    assert finetune_gpt2.read_text(text) == TEXT
+    assert tuning.read_text(text) == TEXT
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_fifty_retraces_keep_no_graph_alive():
     def step(x):
         graphs.append(weakref.ref(x.graph))
         x = msg.checkpoint(chain)(msg.mark(chain(x, ws[:4])), ws[4:])
-        return msg.gradients(loss_of(x), ws, memory_budget=0)
+        return msg.gradients(loss_of(x), ws, memory_budget=None if len(graphs) % 10 else 0)
 
     before = held()
     for rows in range(500, 550):

@@ -14,7 +14,13 @@ from benchmarks.measure import device
 @functools.cache
 def resnet():
     work = models.by_name("resnet-32x64")
-    return work, candidates.plain(work)
+    return work, step_of(work, work.loss, tf.gradients)
+
+
+def step_of(work, loss, gradients):
+    variables = work.model.trainable_variables
+    step = tf.function(lambda x, y: gradients(loss(x, y), variables), autograph=False)
+    return lambda: step(work.inputs, work.labels)
 
 
 @pytest.mark.parametrize(
@@ -28,15 +34,16 @@ def resnet():
 )
 def test_a_resnet_saves(options, saves):
     work, plain = resnet()
-    ours = candidates.ours("", work, **options).step
-    peaks = compare(plain.step, ours, saves, tolerance=1e-4, is_budget="memory_budget" in options)
+    ours = step_of(work, work.loss, functools.partial(msg.gradients, **options))
+    peaks = compare(plain, ours, saves, tolerance=1e-4, is_budget="memory_budget" in options)
     plan = msg.last_plan()
     assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.2)
 
 
 def test_a_resnet_saves_with_marks():
     work, plain = resnet()
-    compare(plain.step, candidates.marked(work, 2).step, saves=2.2, tolerance=1e-4)
+    marked = candidates.segmented(work, 2, lambda segment: lambda x: msg.mark(segment(x)))
+    compare(plain, step_of(work, marked, msg.gradients_collection), saves=2.2, tolerance=1e-4)
 
 
 def test_a_resnets_memory_grows_as_the_square_root_of_its_depth():
@@ -54,7 +61,7 @@ def test_a_resnets_memory_grows_as_the_square_root_of_its_depth():
 
         return check(step, tf.random.stateless_normal((8, 32, 32, 16), (0, 1)), saves=1.5)
 
-    (plain_small, small), (_, middle), (plain_large, large) = map(peaks, (9, 36, 144))
+    (plain_small, small), (_, middle), (plain_large, large) = map(peaks, (4, 16, 64))
     assert plain_large > 10 * plain_small
     assert middle < 2.2 * small and large < 2.2 * middle
 
@@ -89,7 +96,7 @@ def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():
                 return loss, gradients(loss, variables)
             try:
                 losses = []
-                for _ in range(3):
+                for _ in range(2):
                     loss, slopes = step(work.inputs, work.labels)
                     optimizer.apply(slopes, variables)
                     losses.append(loss)

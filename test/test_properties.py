@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from random_graphs import (
     CALLS,
@@ -50,7 +50,8 @@ def examples(share):
         derandomize=True,
         database=None,
         deadline=None,
-        phases=[Phase.generate],  # Each try traces a graph, so shrinking would take minutes.
+        # Each try traces a graph, so shrinking would take minutes.
+        phases=[Phase.explicit, Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
 
@@ -237,6 +238,17 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
 
 
 @examples(0.15)
+@example(  # A weight's sum leaves the first loop's gradient, which needs the second region's copies.
+    towers=[
+        [
+            (kind, 2, 1, False)
+            for kind in "dense,long loop,softmax,stop,loop,dense,cond,softmax,gate".split(",")
+        ]
+    ],
+    budget=None,
+    is_planned=False,
+    is_nudged=False,
+)
 @given(
     towers=st.lists(
         graphs({*SMOOTH, *FLOW, "dropout"}) | graphs({*FLOW, "dense"}), min_size=1, max_size=2

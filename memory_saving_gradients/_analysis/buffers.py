@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import bodies, effects
+from .fusion import Fusion
 from .shapes import Shapes
 from .step import Step
 
@@ -23,7 +24,8 @@ def key(tensor: tf.Tensor) -> Key:
 
 
 class Buffers:
-    def __init__(self, step: Step, shapes: Shapes) -> None:
+    def __init__(self, step: Step, shapes: Shapes, fusion: Fusion | None) -> None:
+        """What XLA fuses into its readers counts as a view of what it is made from."""
         self._shapes = shapes
         self._bases: dict[tf.Operation, tf.Tensor] = {}
         self.passed: dict[Key, tf.Tensor] = {}
@@ -33,6 +35,8 @@ class Buffers:
         for op in (*step.forward, *step.backward):
             if self._is_view(op):
                 self._bases[op] = self.base(op.inputs[0])
+            elif fusion and (source := fusion.source(op, self.base)) is not None:
+                self._bases[op] = source
             elif op.type not in op_types.SOURCES:
                 (body,) = bodies.bodies_of(op) if op.type in op_types.LOOPS else (None,)
                 for index, tensor in enumerate(op.outputs):

@@ -27,9 +27,17 @@ class _Balance:
 _CPU = _Balance(
     flops=60e9, bytes=16e9, launch=5e-6, flops_per_draw=300, transposing=4, least_chunk=2**21
 )
+# An H100's. Launches are queued, so only the gap between kernels counts. A kernel over 16 MiB takes
+# 10 microseconds, in which the host can queue the next.
 _GPU = _Balance(
-    flops=40e12, bytes=1.2e12, launch=5e-6, flops_per_draw=60, transposing=1, least_chunk=2**24
+    flops=60e12, bytes=3.35e12, launch=2e-6, flops_per_draw=60, transposing=1, least_chunk=2**24
 )
+# Its tensor cores' dense FLOPs by the data sheet, of which large products reach about two thirds.
+_TENSOR_CORES = {
+    tf.float32: 495e12 * 2 / 3,
+    tf.float16: 989e12 * 2 / 3,
+    tf.bfloat16: 989e12 * 2 / 3,
+}
 # About the length of Eigen's polynomial for tanh or exp.
 _FLOPS_PER_TRANSCENDENTAL = 20
 
@@ -43,8 +51,12 @@ def device_name(device: str) -> str:
     return f"{task}/{kind.lower()}:{spec.device_index or 0}"
 
 
+def is_gpu(device: str) -> bool:
+    return "/cpu:" not in device_name(device)
+
+
 def _balance(device: str) -> _Balance:
-    return _CPU if "/cpu:" in device_name(device) else _GPU
+    return _GPU if is_gpu(device) else _CPU
 
 
 def least_chunk_bytes(device: str) -> int:
@@ -61,7 +73,16 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
     balance = _balance(op.device)
     moved = sum(shapes.bytes(tensor) for tensor in (*op.inputs, *op.outputs))
     rate = balance.bytes / (balance.transposing if op.type == "Transpose" else 1)
-    return balance.launch + moved / rate + _flops(op, shapes, balance) / balance.flops
+    return balance.launch + moved / rate + _flops(op, shapes, balance) / _speed(op, balance)
+
+
+def _speed(op: tf.Operation, balance: _Balance) -> float:
+    if balance is not _GPU or op.type not in op_types.PRODUCTS or "Depthwise" in op.type:
+        return balance.flops
+    dtype = op.outputs[0].dtype
+    if dtype == tf.float32 and not tf.config.experimental.tensor_float_32_execution_enabled():
+        return balance.flops
+    return _TENSOR_CORES.get(dtype, balance.flops)
 
 
 def _flops(op: tf.Operation, shapes: Shapes, balance: _Balance) -> float:

@@ -8,12 +8,13 @@ import tensorflow as tf
 
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
-from .._tensorflow import graphs, op_types
+from .._tensorflow import control_flow, graphs, op_types, runtime
 from ..policies import CheckpointPolicy
 from . import bodies, comparisons, costs, effects, recomputable
 from .buffers import Buffers, Key, key
 from .checkpoints import Selection
 from .contents import OPAQUE, kinds_inside
+from .fusion import Fusion
 from .openings import Opening
 from .scratch import scratch_bytes
 from .shapes import Shapes
@@ -85,7 +86,6 @@ class _Extractor:
     ) -> None:
         self._step, self._shapes, self._selection, self._options = step, shapes, selection, options
         self._least_elements = least_elements if selection.is_automatic else 0
-        self._buffers = Buffers(step, shapes)
         real = [step.shadows.stand_ins.get(op, op) for op in step.forward]
         self._inside = kinds_inside(op for op in real if not chunk_loop(op))
         self._hidden = {op: bodies.hidden_bytes(op, shapes) for op in self._inside}
@@ -93,6 +93,10 @@ class _Extractor:
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
         # A whole step's calls have each warned already.
         self._verdicts = ask_policy(options.policy, asked, warn=not step.surroundings)
+        self._is_compiled = control_flow.compiled_by_xla(step.graph)
+        named = {*self._verdicts, *(effects.viewed(tensor).op for tensor in selection.tensors)}
+        self._fusion = Fusion(step, shapes, named) if self._is_compiled else None
+        self._buffers = Buffers(step, shapes, self._fusion)
         self._obstacles: dict[tf.Operation, str] = {}
         self._devices: dict[str, int] = {}
         self._numbers: dict[Key, int] = {}
@@ -132,6 +136,8 @@ class _Extractor:
             self._pinned().union(undroppable := self._undroppable()),
             frozenset(self._numbered(step.results)),
             self._overhead(ops, forward),
+            self._is_compiled,
+            self._is_compiled or not all(map(runtime.allocates_exactly, self._devices)),
         )
         tensors = [op.outputs[index] for op, index in self._numbers]
         return Extraction(
@@ -164,11 +170,12 @@ class _Extractor:
         is_forward: bool,
     ) -> Op:
         verdict = self._verdicts.get(op)
-        scratch, workspace = scratch_bytes(op, self._shapes)
+        scratch, workspace = scratch_bytes(op, self._shapes, self._is_compiled)
+        spared = self._fusion.spared_seconds(op) if self._fusion else 0
         return Op(
             inputs,
             outputs,
-            cost=bodies.seconds(op, self._shapes),
+            cost=max(bodies.seconds(op, self._shapes) - spared, 0),
             recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
             scratch=scratch,
@@ -178,7 +185,7 @@ class _Extractor:
             in_place=op.type in op_types.IN_PLACE,
             early=op in self._step.early,
             follows=follows,
-            is_regrouped=not is_forward and effects.may_be_regrouped(op),
+            is_regrouped=not (is_forward or self._is_compiled) and effects.may_be_regrouped(op),
             orderable=effects.is_orderable(op),
         )
 

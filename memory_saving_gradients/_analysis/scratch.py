@@ -8,7 +8,7 @@ import tensorflow as tf
 from .._tensorflow import graphs, op_types, runtime
 from .._tensorflow.loops import written_handles
 from .bodies import bodies_of, inner_shapes, is_invariant, running_bytes
-from .costs import device_name
+from .costs import is_gpu
 from .shapes import Shapes
 from .stand_ins import chunk_loop
 
@@ -21,12 +21,19 @@ _MOST_UNFOLDED = 25
 _UPDATES_AT_ONCE = 4
 
 
-def scratch_bytes(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
+def scratch_bytes(op: tf.Operation, shapes: Shapes, is_compiled: bool = False) -> tuple[int, int]:
     """All of it, and the part that depends on the kernel's inner workings and so may be off."""
+    if op.type in op_types.ALL_CONVOLUTIONS and is_gpu(op.device) and not is_compiled:
+        # cuDNN also copies the operands into a layout of its own.
+        workspace = runtime.cudnn_workspace_limit() or 0
+        return sum(map(shapes.bytes, op.inputs)) + workspace, workspace
+    # XLA has kernels of its own, and picks one layout for the whole step.
+    if is_compiled and not chunk_loop(op) and op.type not in op_types.LOOPS | op_types.BRANCHES:
+        return 0, 0
     kind, operands = op.type, sum(shapes.bytes(tensor) for tensor in op.inputs)
-    is_native = "/cpu:" in device_name(op.device) and not runtime.uses_onednn()
+    is_native = not is_gpu(op.device) and not runtime.uses_onednn()
     if kind in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
-        # cuDNN and oneDNN copy the operands into a layout of their own.
+        # oneDNN copies the operands into a layout of its own.
         return _unfolded(op, shapes, _UNFOLD_BYTES) if is_native else operands, 0
     if loop := chunk_loop(op):
         return loop.scratch, 0

@@ -25,16 +25,33 @@ class _Flow(Generic[T]):
     def of(self, op: tf.Operation) -> T:
         facts, pending = self._facts, [op]
         while op not in facts:
-            if missing := [parent for parent in _parents(pending[-1]) if parent not in facts]:
+            if missing := [parent for parent in waited_for(pending[-1]) if parent not in facts]:
                 pending += missing
             elif (top := pending.pop()) not in facts:
                 facts[top] = self._rule(top, facts)
         return facts[op]
 
 
+def waited_for(op: tf.Operation) -> list[tf.Operation]:
+    """Its parents, without cycles: what a v1 loop's back edges bring, its exits wait for."""
+    found = [p for p in _parents(op) if not p.type.endswith("NextIteration")]
+    if op.type not in ("Exit", "RefExit"):
+        return found
+    # Depth counts the loops inside this one that the walk has entered from their ends.
+    seen, pending = {op}, [(op, 0)]
+    for inner, depth in pending:
+        for parent in (parent for parent in _parents(inner) if parent not in seen):
+            seen.add(parent)
+            is_entry, is_exit = parent.type in ("Enter", "RefEnter"), parent.type.endswith("Exit")
+            if is_entry and not depth:
+                found.append(parent)
+            else:
+                pending.append((parent, depth + is_exit - is_entry))
+    return found
+
+
 def _parents(op: tf.Operation) -> list[tf.Operation]:
-    parents = [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-    return [parent for parent in parents if not parent.type.endswith("NextIteration")]
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
 
 
 def may_be_dead(op: tf.Operation) -> bool:
@@ -91,7 +108,7 @@ class Demands:
 
     def _demands(self, op: tf.Operation, known: dict[tf.Operation, int]) -> int:
         demands = 0
-        for parent in _parents(op):
+        for parent in waited_for(op):
             demands |= known[parent]
         is_fed = op.type in ("Placeholder", "PlaceholderV2")
         is_effect = self._is_stateful(op.type) and op.type not in op_types.V1_CONTROL_FLOW

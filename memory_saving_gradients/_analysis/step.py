@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import effects
+from .sessions import waited_for
 from .stand_ins import stand_ins_of
 
 
@@ -184,8 +185,8 @@ def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> S
     dag.add_edges_from(
         (number[parent], index)
         for index, op in enumerate(ops)
-        for parent in ancestors[op]
-        if parent.type not in ("NextIteration", "RefNextIteration") and parent in number
+        for parent in waited_for(op)
+        if parent in number
     )
     starts = [number[seed.op] for seed in seeds if seed.op in number]
     if graph.building_function and not surroundings:

@@ -25,7 +25,7 @@ from .._pipeline.planning import plans_of
 from .._pipeline.stages import differentiate
 from .._report.plan import Plan, remember
 from .._report.units import format_bytes
-from .._tensorflow import autograph, functions
+from .._tensorflow import autograph, functions, runtime
 from .._tensorflow.keras_classes import is_keras
 from .._tensorflow.keras_metrics import named_metrics
 from ..policies import Policy
@@ -51,7 +51,8 @@ def largest_batch(
 ) -> int:
     """The largest batch whose step, with its weights and inputs, fits in `device_memory`.
 
-    It traces and plans the step at several sizes, and runs nothing.
+    It traces and plans the step at several sizes, and runs nothing. For a model that uses XLA, the
+    compiler has the last word.
 
     Args:
         loss_fn: A compiled Keras model, whose optimizer and metrics are counted. Or a function for
@@ -76,9 +77,11 @@ def largest_batch(
             "batch holds no array with a batch axis. Pass one example batch of arrays."
         )
 
-    @tf.function
+    is_compiled = is_model and loss_fn.jit_compile is True
+
+    @tf.function(jit_compile=is_compiled or None)
     @autograph.unconverted
-    def step(tensors: list[tf.Tensor]) -> Any:
+    def step(*tensors: tf.Tensor) -> Any:
         fed = dict(zip(batched, tensors, strict=True))
         args = tf.nest.pack_sequence_as(arguments, [fed.get(i, x) for i, x in enumerate(leaves)])
         return (
@@ -87,12 +90,12 @@ def largest_batch(
 
     plans: dict[int, Plan] = {}
 
-    def needs(size: int) -> float:
+    def needs(size: int, asks_compiler: bool = False) -> float:
         specs = [tf.TensorSpec([size, *leaves[i].shape[1:]], leaves[i].dtype) for i in batched]
         with warnings.catch_warnings(record=True) as said:
             warnings.filterwarnings("always", f".*{BELOW_FLOOR}")
             try:
-                traced = step.get_concrete_function(specs)
+                traced = step.get_concrete_function(*specs)
             except BelowFloorError:
                 return float("inf")
         for warning in said:
@@ -109,9 +112,12 @@ def largest_batch(
         # The plan may have been made before the optimizer had any state.
         held = (*specs, *traced.variables)
         resident = sum(t.shape.num_elements() * tf.as_dtype(t.dtype).size for t in held)
-        return float(resident + plan.peak_bytes / USABLE)
+        peak = runtime.compiled_bytes(step, *specs) if asks_compiler else plan.peak_bytes
+        return float(resident + peak / USABLE)
 
     size = _search(needs, total, start=max(leaves[batched[0]].shape[0] or 1, 1))
+    if is_compiled:
+        size = _search(partial(needs, asks_compiler=True), total, start=max(size, 1))
     if not size:
         raise ValueError(
             f"Not even a batch of 1 fits in device_memory={format_bytes(total)} under these "

@@ -13,7 +13,15 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from .._analysis.checkpoints import reject_keras_tensor
-from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
+from .._options import (
+    Checked,
+    Checkpoints,
+    DeviceMemory,
+    MemoryBudget,
+    Options,
+    ShapeHints,
+    parse_options,
+)
 from .._tensorflow import autograph, functions, keras_classes
 from .._tensorflow.keras_classes import is_keras, keras_package
 from .._tensorflow.keras_metrics import named_metrics
@@ -22,6 +30,7 @@ from ..policies import Policy
 from . import switch
 from .fed_sizes import FedSizes
 from .imports import when_imported
+from .rehearsal import needs_rehearsal, rehearse
 
 Model = TypeVar("Model")
 
@@ -198,6 +207,16 @@ class _Enabled:
         def train_step(data: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_patch and not self._is_attached:
                 return autograph.converted(step)(data, *args, **kwargs)
+            checked = None
+            if needs_rehearsal():
+                options = self._source()
+                hints = self._sizes.hints(data, options.shape_hints)
+                checked = rehearse(
+                    lambda d, c: planned(c, d, *args, **kwargs), data, hints, options
+                )
+            return planned(checked, data, *args, **kwargs)
+
+        def planned(checked: Checked | None, data: Any, *args: Any, **kwargs: Any) -> Any:
             self._thread.outputs, asked = [], []
 
             def source() -> Options:
@@ -209,6 +228,7 @@ class _Enabled:
                     shape_hints=self._sizes.hints(data, options.shape_hints),
                     is_training=self._is_patch or self._sizes.has_trained,
                     is_followed=self._sizes.is_following,
+                    checked=checked,
                 )
 
             try:

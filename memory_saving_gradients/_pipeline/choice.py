@@ -70,7 +70,8 @@ def choose(
             return Choice(plain, [note] if plain.peak >= stock_peak else [])
         # A few large tensors may each be handed a block of nearly twice their size.
         rounding = min(max(problem.sizes, default=0) / 2, _MOST_ROUNDING * limit.bytes)
-        aim = limit.bytes * _SAFETY - (0 if limit.is_share else rounding)
+        is_exact = limit.is_share or problem.is_serial or not problem.is_rounded
+        aim = limit.bytes * _SAFETY - (0 if is_exact else rounding)
         choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))
         floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)
         if floor > limit.bytes and not (limit.is_share and not limit.bytes):

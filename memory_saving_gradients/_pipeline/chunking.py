@@ -1,6 +1,7 @@
 """Chooses which tensors to compute in chunks, and how large the chunks are."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from .._analysis import costs, effects, recomputable
 from .._analysis.buffers import Key, key
 from .._analysis.checkpoints import Selection
 from .._analysis.chunks.axes import Axis, Rules
-from .._analysis.chunks.regions import Regions, find_regions, spread
+from .._analysis.chunks.regions import Regions, find_regions, spread, untransposed
 from .._analysis.chunks.sizes import Sizes
 from .._analysis.chunks.sizing import Measure, is_view, measure
 from .._analysis.extract import PIECES, Extraction
@@ -42,6 +43,8 @@ _QUICKER = 0.03
 _ROOMS = (0.25, 0.05)
 # The allocator's rounding and the plan's own margin take the rest of a limit.
 _USED = 0.8
+# The shares of the hungriest loop's memory that are tried for the others, and what that may add.
+_GROWTH, _SAME_PEAK = (1, 0.7, 0.4), 1.1
 _MOST_TRIES = 4
 # No shape or list of axes is longer.
 _SHAPE_ELEMENTS = 8
@@ -110,8 +113,23 @@ class Chunking:
             ):
                 best, self._peak = proposal, proposal.trial.peak
                 if not self._is_finished:
-                    break
-        return best
+                    return best
+        return best and self._grown(best)
+
+    def _grown(self, proposal: Proposal) -> Proposal:
+        """One loop sets the peak. The others are quicker with chunks that use the room under it."""
+        measures = self._measures(proposal.regions)
+        most = max(scratch for _, scratch, _ in proposal.sized)
+        least = [rows for rows, _, _ in proposal.sized]
+        for share in _GROWTH:
+            rows = [
+                max(n, _balanced(m.rows_within(share * most), m.length))
+                for m, n in zip(measures, least, strict=True)
+            ]
+            grown = rows != least and self._propose(proposal.regions, measures, rows, math.inf)
+            if grown and grown.trial.peak <= _SAME_PEAK * proposal.trial.peak:
+                return grown
+        return proposal
 
     def _within(self, base: Trial, limit: float, margin: float) -> Proposal | None:
         if base.fits and base.seconds <= margin:
@@ -179,11 +197,11 @@ class Chunking:
     @cached_property
     def _needed(self) -> list[tf.Tensor | tf.Operation]:
         step = self._extraction.step
-        return (
-            [*step.graph.outputs, *step.graph.control_outputs]
-            if self._is_finished
-            else [*step.results]
-        )
+        if not self._is_finished:
+            return [*step.results]
+        # A function's outputs cannot be swapped for a loop's, so their ops must stay outside.
+        outputs = step.graph.outputs
+        return [*outputs, *(tensor.op for tensor in outputs), *step.graph.control_outputs]
 
     @cached_property
     def _ops(self) -> list[tf.Operation]:
@@ -193,7 +211,10 @@ class Chunking:
     @cached_property
     def _rules(self) -> Rules:
         step = self._extraction.step
-        return Rules(Sizes(self._ops, self._extraction.shapes), not needs_data_gates(step.graph))
+        # Of the clusters that TensorFlow picks, it is not known which kernel makes a draw.
+        is_mixed = needs_data_gates(step.graph) and not self._extraction.problem.is_serial
+        is_philox = all(re.search("/[cg]pu:", device) for device in self._extraction.devices)
+        return Rules(Sizes(self._ops, self._extraction.shapes), is_philox and not is_mixed)
 
     @cached_property
     def _tensors(self) -> list[tf.Tensor]:
@@ -221,7 +242,23 @@ class Chunking:
         ]
 
     def _measures(self, regions: Regions) -> list[Measure]:
-        return [measure(loop, self._rules.sizes.planned) for loop in regions.loops]
+        shapes, is_compiled = self._rules.sizes.planned, self._extraction.problem.is_serial
+        return [measure(loop, shapes, self._price, is_compiled) for loop in regions.loops]
+
+    @cached_property
+    def _costs(self) -> dict[tf.Operation, float]:
+        extraction = self._extraction
+        return {
+            op: own.cost for op, own in zip(extraction.ops, extraction.problem.ops, strict=True)
+        }
+
+    def _price(self, op: tf.Operation) -> float:
+        """As the planner has it, and so with XLA's fusions."""
+        shapes = self._rules.sizes.planned
+        if op in self._costs:
+            return self._costs[op]
+        is_free = op not in shapes or self._extraction.buffers.is_view(op) or is_view(op, shapes)
+        return 0.0 if is_free else costs.seconds(op, shapes)
 
     def _efficient(self, loop: Measure) -> int:
         """The fewest rows that keep the device busy."""
@@ -231,13 +268,8 @@ class Chunking:
     def _propose(
         self, regions: Regions, measures: list[Measure], rows: list[int], allowed: float
     ) -> Proposal | None:
-        shapes = self._rules.sizes.planned
         sized = [(n, m.scratch(n), m.seconds(n)) for m, n in zip(measures, rows, strict=True)]
-        spared = sum(
-            costs.seconds(op, shapes)
-            for op in regions.gone
-            if op in shapes and not is_view(op, shapes)
-        )
+        spared = sum(map(self._price, regions.gone))
         seconds = max(sum(loop[2] for loop in sized) - spared, 0)
         if seconds > allowed:
             return None
@@ -266,7 +298,8 @@ class Chunking:
         for loop, (_, scratch, _) in zip(regions.loops, sized, strict=True):
             places = [number[split.op] for split in loop.splits if split.op in number]
             if places:
-                at, reads = max(places), (extraction.number(tensor) for tensor, _ in loop.entries)
+                entries = (t for t, _ in loop.entries if untransposed(loop, t) is None)
+                at, reads = max(places), map(extraction.number, entries)
                 made = (n for n in reads if n is not None and problem.producer[n] < at)
                 inputs = tuple(dict.fromkeys((*ops[at].inputs, *made)))
                 sums = sum(

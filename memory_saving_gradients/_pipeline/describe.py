@@ -11,14 +11,16 @@ from .._analysis.checkpoints import Selection
 from .._analysis.extract import TOO_SMALL, Extraction, spared_bytes
 from .._analysis.resident import Resident
 from .._analysis.shapes import ASSUMED_LENGTH
+from .._analysis.step import Step
 from .._analysis.xla import needs_data_gates
+from .._options import Options
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.text import shortened
 from .._report.units import format_bytes
-from .._tensorflow import op_types
+from .._tensorflow import op_types, runtime
 from .choice import Choice
 from .chunking import Proposal
 from .closed import is_open, why_closed
@@ -97,7 +99,8 @@ def _stopped(
     if not held:
         return []
     op, tensor = max(held, key=lambda stop: size(stop[1]))
-    why = "is returned" if op is tensor.op else f"is needed whole by {op.name} ({op.type})"
+    is_returned = op is tensor.op or op in {output.op for output in op.graph.outputs}
+    why = "is returned" if is_returned else f"is needed whole by {op.name} ({op.type})"
     return [f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."]
 
 
@@ -188,16 +191,29 @@ def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
             f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
             " Give it maximum_iterations."
         )
-    graph = extraction.step.graph
     calls = {*shadows.calls.values(), *(op for op in held if op.type in op_types.CALLS)}
     called = (body for call in calls for body in bodies.bodies_of(call))
     if marks := sum(len(contents.marked_ops(body)) for body in called):
         notes.append(f"Marks inside a nested function were not used: {marks}.")
     if extraction.step.v1_loop:
         notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
-    if needs_data_gates(graph):
-        notes.append("XLA fuses and orders ops itself, so these peaks are only a guide.")
     return notes
+
+
+def notes_on_kernels(step: Step, options: Options) -> list[str]:
+    if options.checked and options.checked.peak:
+        return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
+    if needs_data_gates(step.graph):
+        return ["XLA fuses and orders ops itself, so these peaks are only a guide."]
+    uses_cudnn = any(
+        op.type in op_types.CONVOLUTIONS and costs.is_gpu(op.device) for op in step.forward
+    )
+    if uses_cudnn and runtime.cudnn_workspace_limit() is None:
+        return [
+            "cuDNN may take up to 8 GiB more, if it is free. Set TF_CUDNN_WORKSPACE_LIMIT_IN_MB "
+            "to bound that, and it is counted."
+        ]
+    return []
 
 
 def _some(ops: Sequence[tf.Operation], held: Mapping[tf.Operation, int]) -> str:

@@ -1,10 +1,10 @@
 """Turns `memory_budget` and `device_memory` into one limit on working memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._analysis.resident import Resident
-from .._options import Options
+from .._options import Checked, Options
 from .._report.units import format_bytes
 from .._tensorflow import runtime
 
@@ -21,6 +21,8 @@ class Limit:
     is_share: bool = False
     is_strict: bool = False
     """Whether it is an error if no plan can meet it."""
+    is_checked: bool = False
+    """Whether XLA's compiler has the last word on it."""
 
 
 def tightest_limit(
@@ -28,14 +30,27 @@ def tightest_limit(
 ) -> Limit | None:
     limits = []
     for options in every:
+        own = []
         if budget := options.budget:
             asked = f"{budget.amount:g}" if budget.is_share else format_bytes(budget.amount)
             is_strict = not (budget.is_share or options.is_training)
             amount = budget.in_bytes(plain_peak)
-            limits.append(Limit(amount, f"memory_budget={asked}", budget.is_share, is_strict))
+            own.append(Limit(amount, f"memory_budget={asked}", budget.is_share, is_strict))
         if options.device_memory is not None:
-            limits += [_left_of(options.device_memory, d, held.get(d, Resident())) for d in devices]
+            own += [_left_of(options.device_memory, d, held.get(d, Resident())) for d in devices]
+        limits += [_corrected(limit, options.checked) for limit in own]
     return min(limits, key=lambda limit: limit.bytes, default=None)
+
+
+def _corrected(limit: Limit, checked: Checked | None) -> Limit:
+    if checked is None or limit.is_share:
+        return limit
+    return replace(
+        limit,
+        bytes=max(limit.bytes * checked.stretch, 1),
+        is_strict=limit.is_strict and checked.stretch == 1,
+        is_checked=True,
+    )
 
 
 def device_total(device_memory: int | str, device: str) -> int:

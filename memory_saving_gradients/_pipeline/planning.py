@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import tensorflow as tf
 
 import memory_saving_gradients as settings
@@ -28,7 +29,7 @@ from .._transforms.edits import Edits
 from .._transforms.rewrite import rewrite
 from .choice import BelowFloorError, Choice, choose, note_poor_marks
 from .chunking import Chunking, may_chunk
-from .describe import describe
+from .describe import describe, notes_on_kernels
 from .limits import Limit, tightest_limit
 from .openings import Openings, Trial, with_openings
 
@@ -52,7 +53,7 @@ class Outcome:
         choice = self.choice
         if choice.error:
             raise BelowFloorError(choice.error)
-        if choice.warning:
+        if choice.warning and not (self.limit and self.limit.is_checked):
             warnings.warn(choice.warning, stacklevel=2)
         for note in choice.complaints:
             logger.warning("%s See print(memory_saving_gradients.last_plan()).", note)
@@ -104,6 +105,8 @@ def plan_and_rewrite(
             note_poor_marks(choice, unmarked, selection)
         if choice.schedule is not planned.unplanned:
             rewrite(planned.extraction, choice.schedule, edits)
+        choice.notes += notes_on_kernels(step, options)
+        plain = _on_devices(plain, extraction.devices, planned.extraction.devices)
         plan = describe(planned.extraction, selection, plain, choice, held, chunked, stops)
     return Outcome(
         plan, planned.extraction, choice, limit, edits, planned.open_loops, bool(proposal)
@@ -160,6 +163,15 @@ class _Planner:
 
 def _unplanned(extraction: Extraction) -> ordering.Schedule:
     return ordering.unordered(simulate(folded(extraction), 0 * extraction.problem.most))
+
+
+def _on_devices(
+    schedule: ordering.Schedule, own: Sequence[str], devices: Sequence[str]
+) -> ordering.Schedule:
+    """A step with chunks may meet its devices in another order, or use fewer."""
+    rows = dict(zip(own, schedule.memory, strict=True))
+    idle = np.zeros_like(schedule.memory[0])
+    return replace(schedule, memory=np.stack([rows.get(name, idle) for name in devices]))
 
 
 def _plan_body(step: Step, shapes: Shapes, options: Options) -> int:

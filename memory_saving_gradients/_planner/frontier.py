@@ -28,13 +28,18 @@ class Point:
 class Frontier:
     """Simulates plans, remembers the best, and improves them by local search."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(
+        self, problem: Problem, points: Iterable[Point] = (), seen: Iterable[bytes] = ()
+    ) -> None:
         self.problem = problem
-        self.points: list[Point] = []
+        self.points = list(points)
         """By rising peak, and so by falling price."""
         self.ceiling = float("inf")
         """Plans that peak this high or higher are not remembered."""
-        self._seen: set[bytes] = set()
+        self._seen = set(seen)
+
+    def copy(self) -> "Frontier":
+        return Frontier(self.problem, self.points, self._seen)
 
     def play(self, drops: Drops) -> Trace:
         trace = simulate(self.problem, drops)

@@ -53,6 +53,7 @@ def unordered(trace: Trace) -> Schedule:
 class _Orderer:
     def __init__(self, trace: Trace, limit: float, gated: bool) -> None:
         self._trace, self._limit, self._gated = trace, limit, gated
+        self._is_serial = trace.problem.is_serial
         self._ops = [trace.problem.ops[op] for op in trace.ticks.tolist()]
         self._birth, self._death = trace.birth.tolist(), trace.death.tolist()
         self._size = trace.size.tolist()
@@ -81,7 +82,7 @@ class _Orderer:
             if gate is not None:
                 gates[tick] = gate
                 after += [gate] if gate >= 0 else []
-            for earlier in self._laggards(tick, after):
+            for earlier in () if self._is_serial else self._laggards(tick, after):
                 fences.append((earlier, tick))
                 after.append(earlier)
             self._record(tick, after)
@@ -112,7 +113,7 @@ class _Orderer:
         first = self._allocated[start] + self._ops[start].scratch
         growth = int(alone[start : ticks.stop].max() - alone[start] + first)
         memory, worst = self._memory[device], self._worst[device]
-        while start > max(earliest + 1, ticks.start - _LEAD):
+        while not self._is_serial and start > max(earliest + 1, ticks.start - _LEAD):
             if worst[start - 1] + growth > self._limit:
                 break
             start -= 1

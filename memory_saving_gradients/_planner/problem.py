@@ -65,6 +65,10 @@ class Problem:
     """Tensors that live until the step ends."""
     overhead: tuple[int, ...] = (0,)
     """For each device, the bytes of the tensors too small to be in the problem."""
+    is_serial: bool = False
+    """Whether a compiler puts the ops in one order, so that none can lag."""
+    is_rounded: bool = True
+    """Whether space is lost between buffers: to rounding, or in a compiler's packing."""
 
     @cached_property
     def producer(self) -> list[int]:
@@ -120,7 +124,7 @@ class Problem:
         It hands out a free block whole unless the rest would be as large again, or 128 MiB.
         """
         largest = max([0, *self.sizes, *(op.scratch // op.pieces for op in self.ops)])
-        return min(largest, 2**27) // 2
+        return min(largest, 2**27) // 2 if self.is_rounded else 0
 
     @cached_property
     def columns(self) -> "Columns":

@@ -1,5 +1,8 @@
 """The planner's entry points: one for each kind of objective."""
 
+import copy
+from functools import lru_cache
+
 import numpy as np
 
 from .blocks import Block, find_cuts, make_blocks
@@ -17,6 +20,7 @@ MOST_RECOMPUTATIONS = 3
 _TOLERANCE = 1.02
 # Coarse blocks suit residual networks and transformers; fine ones suit U-Nets and plain stacks.
 _REACHES = (3.0, 0.25)
+_REMEMBERED = 8
 
 
 def between_checkpoints(problem: Problem) -> Trace:
@@ -31,7 +35,7 @@ def between_checkpoints(problem: Problem) -> Trace:
 
 def lowest_peak(problem: Problem) -> Trace:
     """The lowest peak with each op recomputed at most once."""
-    frontier = _Search(problem).frontier
+    frontier = _searched(problem).frontier
     return _cheapest(frontier, frontier.points[0].peak * _TOLERANCE)
 
 
@@ -43,10 +47,22 @@ def within_budget(problem: Problem, budget: float) -> Trace:
     unforced = simulate(problem, problem.least)
     if unforced.peak <= budget:
         return unforced
-    search = _Search(problem)
-    if search.frontier.points[0].peak > budget:
-        search.nest()
-    return _cheapest(search.frontier, budget)
+    frontier = _searched(problem).frontier
+    return _cheapest(_nested(problem) if frontier.points[0].peak > budget else frontier, budget)
+
+
+# A step is often planned more than once: with its updates, at other budgets, on each replica.
+@lru_cache(_REMEMBERED)
+def _searched(problem: Problem) -> "_Search":
+    return _Search(problem)
+
+
+@lru_cache(_REMEMBERED)
+def _nested(problem: Problem) -> Frontier:
+    search = copy.copy(_searched(problem))
+    search.frontier = search.frontier.copy()
+    search.nest()
+    return search.frontier
 
 
 def _cheapest(frontier: Frontier, budget: float) -> Trace:
@@ -66,6 +82,8 @@ class _Search:
         self._effort = max(8, 50_000 // size)
         polish = min(4_000_000 // size**2, 1500)
         self._blockings: list[list[Block]] = []
+        # A few free ops have only so many plans.
+        polish = min(polish, 2 << min(int((problem.most > problem.least).sum()), 10))
         top = int(self.frontier.play(problem.least).memory.sum(axis=0).max(initial=0))
         if not problem.most.any():
             return

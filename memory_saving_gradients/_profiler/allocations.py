@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from .._tensorflow import runtime
 
+PINNED = "pinned host"
+
 
 @dataclass(frozen=True)
 class Event:
@@ -20,6 +22,8 @@ class Event:
     address: int
     change: int
     """Bytes allocated, or freed if negative."""
+    asked: int
+    """The same, without the allocator's rounding."""
     in_use: int
     """The allocator's own count afterwards."""
     op: str
@@ -32,6 +36,8 @@ class Event:
 class Recording:
     events: list[Event] = field(default_factory=list)
     used_xla: bool = False
+    bare_peaks: dict[str, int] = field(default_factory=dict)
+    """Of the GPUs whose allocator reports no events."""
 
 
 @contextlib.contextmanager
@@ -46,13 +52,25 @@ def recording() -> Iterator[Recording]:
                 "TensorFlow's profiler is already running. Stop it first."
             ) from error
         try:
-            yield result
+            with _bare_peaks(result.bare_peaks):
+                yield result
         finally:
             tf.profiler.experimental.stop()
         for path in Path(folder).rglob("*.xplane.pb"):
             for plane in runtime.parse_trace(path.read_bytes()).planes:
                 _read_plane(plane, result)
     result.events.sort(key=lambda event: event.seconds)
+
+
+@contextlib.contextmanager
+def _bare_peaks(peaks: dict[str, int]) -> Iterator[None]:
+    memory, before = tf.config.experimental, {}
+    gpus = (f"/gpu:{index}" for index, _ in enumerate(tf.config.list_logical_devices("GPU")))
+    for gpu in filter(runtime.allocates_exactly, gpus):
+        memory.reset_memory_stats(gpu)
+        before[gpu] = memory.get_memory_info(gpu)["current"]
+    yield
+    peaks.update({gpu: memory.get_memory_info(gpu)["peak"] - held for gpu, held in before.items()})
 
 
 def _read_plane(plane: Any, result: Recording) -> None:
@@ -78,13 +96,15 @@ def _value(stat: Any, labels: dict[int, str]) -> Any:
 
 
 def _event(seconds: float, sign: int, stats: dict[str, Any]) -> Event:
-    gpu = re.match(r"GPU_(\d+)", stats["allocator_name"])
+    allocator = stats["allocator_name"]
+    gpu = re.match(r"GPU_(\d+)", allocator)
     dtype = stats.get("data_type")
     return Event(
         seconds,
-        f"/gpu:{gpu[1]}" if gpu else "/cpu:0",
+        f"/gpu:{gpu[1]}" if gpu else PINNED if allocator.startswith("gpu_host") else "/cpu:0",
         stats["addr"],
         sign * stats["allocation_bytes"],
+        sign * stats["requested_bytes"],
         stats["bytes_allocated"],
         str(stats.get("tf_op") or "unknown"),
         tuple(map(int, re.findall(r"\d+", str(stats.get("shape") or "")))),

@@ -12,8 +12,9 @@ import tensorflow as tf
 from .._report.plan import Plan, details_of, recent_plans
 from .._report.profile import Profile
 from .._report.tensors import TensorInfo, Timeline
+from .._report.units import format_bytes
 from .._transforms.gates import SCOPE
-from .allocations import Event, Recording, recording
+from .allocations import PINNED, Event, Recording, recording
 
 _COPY = re.compile(rf"(?:^|/){SCOPE}(?:_\d+)?/(.*)")
 _GRADIENT = re.compile(r"(?:^|/)(?:gradients|gradient_tape)\w*/|Grad\w*$|Backprop\w*$")
@@ -60,30 +61,50 @@ def summarise(recorded: Recording) -> Profile:
         device: np.array([e.in_use for e in events]) - (events[0].in_use - events[0].change)
         for device, events in sorted(by_device.items())
     }
+    notes = []
+    if recorded.used_xla:
+        # One block is all there is, and the allocator may hand out up to twice its size.
+        handed = max((int(used.max()) for used in usage.values()), default=0)
+        usage = {device: np.cumsum([e.asked for e in by_device[device]]) for device in usage}
+        notes.append(
+            "XLA holds a compiled function's tensors in one block, so they are not shown singly. "
+            f"The peak is what it asked for. The allocator set aside {format_bytes(handed)}."
+        )
     peaks = {device: int(used.max(initial=0)) for device, used in usage.items()}
+    if recorded.bare_peaks:
+        note = (
+            "TF_GPU_ALLOCATOR=cuda_malloc_async reports only a peak, so the tensors and the "
+            "timeline are missing. Unset it to see them."
+        )
+        return Profile(
+            max(recorded.bare_peaks.values()), peaks | recorded.bare_peaks, (), (), (), (note,)
+        )
     if not peaks:
         return Profile(0, {}, (), (), (), ("The call allocated nothing.",))
 
-    fullest = max(peaks, key=peaks.__getitem__)
+    fullest = max(peaks, key=lambda device: (device != PINNED, peaks[device]))
     alive: dict[int, Event] = {}
     for event in by_device[fullest][: usage[fullest].argmax() + 1]:
         alive[event.address] = event
     plan = _plan_of(recorded.events)
-    tensors = [_info(event, plan) for event in alive.values() if event.change > 0]
+    tensors = [
+        _info(event, event.asked if recorded.used_xla else event.change, plan)
+        for event in alive.values()
+        if event.change > 0
+    ]
 
     start = recorded.events[0].seconds
     lines = [
         Timeline.of(f"measured, {name}", [e.seconds - start for e in by_device[name]], usage[name])
-        for name in sorted(peaks, key=peaks.__getitem__)
+        for name in sorted(peaks, key=lambda device: (device == fullest, peaks[device]))
     ]
-    notes = ["XLA holds a compiled function's tensors in one block, so they are not shown singly."]
     return Profile(
         peaks[fullest],
         peaks,
         tuple(sorted(tensors, key=lambda tensor: -tensor.bytes)),
         tuple(zip(lines[-1].seconds, lines[-1].bytes, strict=True)),
         (*([_before(plan, lines[-1])] if plan else []), *lines),
-        tuple(notes if recorded.used_xla else ()),
+        tuple(notes),
     )
 
 
@@ -101,7 +122,7 @@ def _before(plan: Plan, measured: Timeline) -> Timeline:
     return replace(plain, seconds=tuple(second * pace for second in plain.seconds))
 
 
-def _info(event: Event, plan: Plan | None) -> TensorInfo:
+def _info(event: Event, size: int, plan: Plan | None) -> TensorInfo:
     op = _CALLS.sub("", event.op)
     if event.is_scratch:
         role = "scratch"
@@ -111,4 +132,4 @@ def _info(event: Event, plan: Plan | None) -> TensorInfo:
         role = "gradient"
     else:
         role = "checkpoint" if plan and op in details_of(plan).checkpoint_ops else "activation"
-    return TensorInfo(op, event.shape, event.dtype, event.change, role)
+    return TensorInfo(op, event.shape, event.dtype, size, role)

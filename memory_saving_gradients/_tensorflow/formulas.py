@@ -1,10 +1,11 @@
 """Stock gradients, tapes' recording, and gradient formulas of our own."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -28,6 +29,14 @@ def unrecorded() -> contextlib.AbstractContextManager[None]:
     """No tape sees the ops that are made inside."""
     paused: contextlib.AbstractContextManager[None] = record.stop_recording()
     return paused
+
+
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """As `tf.init_scope`, but a tape that is made inside records."""
+    with tf.init_scope():
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+        yield
 
 
 def is_recording() -> bool:

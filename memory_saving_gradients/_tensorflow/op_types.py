@@ -14,7 +14,8 @@ INPUT_GRADIENTS = _family(
 FILTER_GRADIENTS = _family(
     "Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter"
 )
-PRODUCTS = MATMULS | CONVOLUTIONS | INPUT_GRADIENTS | FILTER_GRADIENTS | {"Einsum", "XlaEinsum"}
+ALL_CONVOLUTIONS = CONVOLUTIONS | INPUT_GRADIENTS | FILTER_GRADIENTS
+PRODUCTS = MATMULS | ALL_CONVOLUTIONS | {"Einsum", "XlaEinsum"}
 
 # Their values exist before the step starts.
 SOURCES = _family(

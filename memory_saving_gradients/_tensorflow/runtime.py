@@ -4,6 +4,7 @@ import functools
 import os
 from typing import Any
 
+from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.client import device_lib
 from tensorflow.python.util import _pywrap_determinism, _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -18,6 +19,27 @@ def uses_onednn() -> bool:
 
 def is_deterministic() -> bool:
     return bool(_pywrap_determinism.is_enabled())
+
+
+def allocates_exactly(device: str) -> bool:
+    """CUDA's own pool does. TensorFlow's allocator rounds alike on a CPU and on a GPU."""
+    return "/gpu:" in device and os.environ.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc")
+
+
+def cudnn_workspace_limit() -> int | None:
+    """Unless this is set, a convolution takes up to 8 GiB, and does without if it is refused."""
+    mebibytes = os.environ.get("TF_CUDNN_WORKSPACE_LIMIT_IN_MB")
+    return int(mebibytes) * 2**20 if mebibytes else None
+
+
+def compiled_bytes(function: Any, *arguments: Any) -> int:
+    """Compiles afresh, and returns what XLA allocates for a call: temporaries and new results."""
+    program = function.experimental_get_compiler_ir(*arguments)("optimized_hlo_proto_serialized")
+    return sum(
+        block.size
+        for block in hlo_pb2.HloProto.FromString(program).buffer_assignment.buffer_allocations
+        if not (block.is_entry_computation_parameter or block.is_constant or block.is_thread_local)
+    )
 
 
 def parse_trace(data: bytes) -> Any:

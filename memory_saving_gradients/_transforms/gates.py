@@ -41,25 +41,25 @@ class Gate:
         graph = tf.compat.v1.get_default_graph()
         # Control edges stop Grappler from fusing an op, so an input waits in its place if it can.
         positions = (activations or _gateable(op)) if self._by_data else activations[:1]
-        gated = [self._pass(t) if index in positions else t for index, t in enumerate(inputs)]
+        gated = [self.passed(t) if index in positions else t for index, t in enumerate(inputs)]
         with graph.control_dependencies([] if positions else self._after):
             return copy_op(op, gated, graph, name)
 
     def hold(self, op: tf.Operation, edits: Edits) -> None:
         """Makes `op` itself wait here, through one of its inputs."""
         for index in _gateable(op):
-            edits.redirect(op, index, self._pass(op.inputs[index]))
+            edits.redirect(op, index, self.passed(op.inputs[index]))
 
-    def _pass(self, tensor: tf.Tensor) -> tf.Tensor:
+    def passed(self, tensor: tf.Tensor) -> tf.Tensor:
         key = tensor.op, tensor.value_index
         if key not in self._passed:
             with tf.device(tensor.device):
-                if self._by_data:
-                    zero = tf.zeros([], tensor.dtype)
-                    self._passed[key] = tf.where(self._always_true(), tensor, zero, name="gate")
-                else:
+                if not self._by_data:
                     with tf.control_dependencies(self._after):
                         self._passed[key] = tf.raw_ops.Identity(input=tensor, name="gate")
+                else:
+                    zero = tf.zeros([], tensor.dtype)
+                    self._passed[key] = tf.where(self._always_true(), tensor, zero, name="gate")
         return self._passed[key]
 
     def _always_true(self) -> tf.Tensor:

@@ -6,6 +6,7 @@ from .._analysis import effects
 from .._analysis.buffers import Key, key
 from .._analysis.extract import Extraction
 from .._analysis.sessions import Demands
+from .._analysis.step import inputs_first
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._tensorflow import formulas, graphs, op_types
@@ -30,7 +31,7 @@ class _Rewriter:
         self._tensor_of = self._trace.tensor.tolist()
         self._ops: list[tf.Operation] = []
         self._buffers = list(extraction.tensors)
-        self._views: dict[tuple[int, Key], tf.Tensor] = {}
+        self._views: dict[tuple[Key, Key], tf.Tensor] = {}
         self._snapshots: dict[Key, tf.Tensor] = {}
         self._gates: dict[tuple[int, int], Gate] = {}
         self._demands = Demands(self._graph, effects.is_stateful)
@@ -110,7 +111,12 @@ class _Rewriter:
         if tick in self._schedule.gates:
             large = [i for i, t in enumerate(op.inputs) if extraction.number(t) is not None]
             gate = self._gate(self._schedule.gates[tick], self._given[tick])
-            copy = gate.copy(op, inputs, large, op.name)
+            if self._by_data and large:
+                for index in large:
+                    inputs[index] = self._gated(op.inputs[index], tick, gate)
+                copy = copy_op(op, inputs, self._graph, op.name)
+            else:
+                copy = gate.copy(op, inputs, large, op.name)
         else:
             copy = copy_op(op, inputs, self._graph, op.name)
         self._note_inputs(op, copy)
@@ -141,6 +147,13 @@ class _Rewriter:
             self._gates[tick, given] = Gate(after, self._by_data)
         return self._gates[tick, given]
 
+    def _unread(self, start: int, tick: int) -> list[int]:
+        """The loose ends between two ticks. The trace also knows what is read through fused ops."""
+        trace, stretch = self._trace, range(start + 1, tick + 1)
+        ends = set(loose_ends([self._ops[s] for s in stretch]))
+        read = {int(trace.birth[buffer]) for s in stretch for buffer in trace.reads[s]}
+        return [s for s in stretch[:-1] if self._ops[s] in ends and s not in read]
+
     def _awaited(self, tick: int, given: int) -> list[tf.Operation]:
         calls, problem = self._extraction.step.shadows.calls, self._trace.problem
         losses = [calls.get(t.op, t.op) for t in self._extraction.step.losses]
@@ -158,12 +171,10 @@ class _Rewriter:
         """XLA would put off the weights' gradients since the last gate to the end of the step."""
         trace = self._trace
         start = max([trace.problem.forward - 1, *(gate for gate, _ in self._gates if gate < tick)])
-        ends = set(loose_ends(self._ops[start + 1 : tick + 1]))
         return [
             self._ops[s]
-            for s in range(start + 1, tick)
-            if self._ops[s] in ends
-            and trace.ticks[s] >= trace.problem.forward
+            for s in self._unread(start, tick)
+            if trace.ticks[s] >= trace.problem.forward
             and effects.is_orderable(self._ops[s])
             and self._may_wait(given, s)
         ]
@@ -174,26 +185,34 @@ class _Rewriter:
         copies = {self._tensor_of[b]: b for b in self._trace.reads[tick] if b >= originals}
         numbers = map(self._extraction.number, op.inputs) if copies else [None] * len(op.inputs)
         return [
-            self._view(tensor, copies[number]) if number in copies else tensor
+            self._view(tensor, self._buffers[copies[number]]) if number in copies else tensor
             for tensor, number in zip(op.inputs, numbers, strict=True)
         ]
 
-    def _view(self, tensor: tf.Tensor, buffer: int) -> tf.Tensor:
-        """Rebuilds, on a copied buffer, the reshapes that lead from its original to `tensor`."""
-        chain = []
-        while self._extraction.buffers.is_view(tensor.op):
-            chain.append(tensor)
-            tensor = tensor.op.inputs[0]
-        result = self._buffers[buffer]
-        for view in reversed(chain):
-            if (buffer, key(view)) not in self._views:
-                inputs = [result, *view.op.inputs[1:]]
-                copy = copy_op(view.op, inputs, self._graph, view.op.name)
-                self._note_inputs(view.op, copy)
-                self._edits.note_copy(copy.outputs[0], view)
-                self._views[buffer, key(view)] = self._adopt(view, copy.outputs[0])
-            result = self._views[buffer, key(view)]
-        return result
+    def _gated(self, tensor: tf.Tensor, tick: int, gate: Gate) -> tf.Tensor:
+        """The buffer waits, and not its view, which XLA would then have to store."""
+        number = self._extraction.number(tensor)
+        buffer = next(b for b in self._trace.reads[tick] if self._tensor_of[b] == number)
+        return self._view(tensor, gate.passed(self._buffers[buffer]))
+
+    def _view(self, tensor: tf.Tensor, buffer: tf.Tensor) -> tf.Tensor:
+        """Rebuilds, on another buffer, the views that lead from its original to `tensor`."""
+        buffers, views, root = self._extraction.buffers, self._views, key(buffer)
+        base = buffers.base(tensor)
+
+        def is_missing(t: tf.Tensor) -> bool:
+            return buffers.is_view(t.op) and buffers.base(t) is base and (root, key(t)) not in views
+
+        def rebuilt(t: tf.Tensor) -> tf.Tensor:
+            is_own = buffers.base(t) is base
+            return views.get((root, key(t)), buffer) if is_own else t
+
+        for op in inputs_first([tensor.op] if is_missing(tensor) else [], is_missing):
+            copy = copy_op(op, list(map(rebuilt, op.inputs)), self._graph, op.name)
+            self._note_inputs(op, copy)
+            self._edits.note_copy(copy.outputs[0], op.outputs[0])
+            views[root, key(op.outputs[0])] = self._adopt(op.outputs[0], copy.outputs[0])
+        return rebuilt(tensor)
 
     def _snapshot(self, tensor: tf.Tensor, reader: tf.Operation) -> tf.Tensor:
         """A reference variable's value from before the backward pass, and so before its update."""

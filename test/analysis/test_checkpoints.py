@@ -77,7 +77,7 @@ def test_marks_made_eagerly_or_in_an_outer_graph_do_not_leak():
         assert "checkpoints: memory" in str(chain_plan())
 
 
-def test_marks_inside_loops_and_calls_are_each_counted_once():
+def test_marks_inside_calls_are_each_counted_once_and_those_in_loops_are_used():
     def body(index, y):
         return index + 1, msg.mark(tf.sin(y))
 
@@ -85,9 +85,9 @@ def test_marks_inside_loops_and_calls_are_each_counted_once():
         return tf.while_loop(lambda index, _: index < 2, body, (0, x))[1]
 
     call = tf.function(lambda x: loop(msg.mark(tf.cos(x))), autograph=False)
-    assert "not used: 1." in str(chain_plan(every(DEPTH, loop)))
+    assert "not used" not in str(chain_plan(every(DEPTH, loop)))
     assert "not used: 2." in str(chain_plan(every(DEPTH, call)))
-    assert "not used: 3." in str(chain_plan(every(DEPTH, lambda x: loop(call(x)))))
+    assert "not used: 2." in str(chain_plan(every(DEPTH, lambda x: loop(call(x)))))
 
 
 def test_an_unused_checkpoint_is_a_warning_in_a_list_and_a_line_in_the_collection():

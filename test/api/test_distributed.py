@@ -57,17 +57,15 @@ def test_each_replica_keeps_to_the_budget_and_collectives_run_once(mirrored):
 
 
 def test_fit_saves_on_two_replicas(mirrored):
-    x, results = data(2 * ROWS), []
+    batch, results = tf.data.Dataset.from_tensors((data(2 * ROWS),) * 2), []
     for switch in (msg.disable, msg.enable):
         keras.utils.set_random_seed(0)
         with mirrored.scope():
-            layers = [keras.layers.Dense(WIDTH, "tanh") for _ in range(30)]
+            layers = [keras.layers.Dense(WIDTH, "tanh", False) for _ in range(30)]
             layers.insert(15, keras.layers.BatchNormalization(synchronized=True))
             model = switch(keras.Sequential([keras.Input((WIDTH,)), *layers]))
             model.compile("sgd", "mse")
-        peak = working_memory(
-            lambda m=model: m.fit(x, x, 2 * ROWS, shuffle=False, verbose=0), runs=1
-        )
+        peak = working_memory(lambda m=model: m.fit(batch, shuffle=False, verbose=0), runs=1)
         results.append((peak, model.get_weights()))
     assert_same(results[1][1], results[0][1])
     assert results[0][0] > 2 * results[1][0]

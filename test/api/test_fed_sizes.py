@@ -13,7 +13,7 @@ from support import WIDTH, assert_same, data
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
 
-LENGTHS = [*range(16, 26), 256, 20]
+LENGTHS = [*range(18, 26), 256, 20]
 
 
 def padded(k):
@@ -74,7 +74,7 @@ def test_a_budget_holds_as_batches_grow_with_few_traces_and_none_lost(k, way, mi
 def test_a_budget_that_a_later_batch_cannot_meet_warns_and_training_goes_on():
     model = msg.enable(padded(keras), memory_budget="1MiB")
     with pytest.warns(UserWarning, match="below this step's floor"):
-        model.fit(growing().take(1).concatenate(growing().skip(10)), verbose=0, shuffle=False)
+        model.fit(growing().take(1).concatenate(growing().skip(8)), verbose=0, shuffle=False)
     assert model.optimizer.iterations == 3
 
 

@@ -1,5 +1,7 @@
 """What `gradients` returns, in a tf.function."""
 
+import sys
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -297,7 +299,7 @@ def test_copies_stay_on_their_originals_devices():
 def test_a_chain_deeper_than_the_recursion_limit_saves():
     def step(gradients, x):
         y = x
-        for _ in range(2000):
+        for _ in range(sys.getrecursionlimit() + 100):
             y = tf.sin(y)
         return gradients(y, [x])
 

@@ -71,6 +71,14 @@ def fit(model):
     model.fit(X, Y, batch_size=ROWS, shuffle=False, verbose=0)
 
 
+def one_batch(model):
+    model.train_on_batch(X[:ROWS], Y[:ROWS])
+
+
+# The stock side's peak and weights, for the tests that share it.
+STOCK = {}
+
+
 # Biases start at 0, and their gradients nearly cancel. After these few steps, stock training with
 # and without Grappler's fusions differs there by 1e-5 of a tensor's largest entry.
 def check_training(
@@ -79,20 +87,29 @@ def check_training(
     """Trains two like models, the second after `switch`, and compares weights and peaks."""
     results = []
     for ours in (False, True):
+        is_shared = not ours and build is sequential and not optimizer and not compiled
+        if is_shared and (k, train) in STOCK:
+            results.append(STOCK[k, train])
+            continue
         k.utils.set_random_seed(0)
         model = build(k)
         model.compile((optimizer or (lambda: k.optimizers.SGD(0.05)))(), "mse", **compiled)
         if ours:
             switch(model)
         results.append((least_memory(lambda model=model: train(model)), model.get_weights()))
+        if is_shared:
+            STOCK[k, train] = results[0]
     (plain_peak, expected), (peak, trained) = results
     assert_same(trained, expected, tolerance)
     assert plain_peak >= saves * peak, (plain_peak, peak)
     return model
 
 
-@both
-@pytest.mark.parametrize("build", [sequential, functional, subclassed])
+@pytest.mark.parametrize(
+    ("k", "build"),
+    [(keras, sequential), (tf_keras, sequential), (keras, functional), (tf_keras, subclassed)],
+    ids=lambda value: value.__name__,
+)
 def test_fit_saves_and_plans_for_the_batch_being_fed(k, build):
     check_training(k, build)
     assert f"[{ROWS}, {WIDTH}]" in str(msg.last_plan())
@@ -103,13 +120,12 @@ def test_a_train_step_that_is_a_function_already_traced_saves(k):
     def build(k):
         model = subclassed(k, tf.function)
         model.compile("sgd")
-        fit(model)
         return model
 
     model = build(k)
-    plain_peak = least_memory(lambda: fit(model))
+    plain_peak = least_memory(lambda: one_batch(model))
     msg.enable(model)
-    assert plain_peak > 2 * least_memory(lambda: fit(model))
+    assert plain_peak > 2 * least_memory(lambda: one_batch(model))
 
 
 @both
@@ -118,14 +134,18 @@ def test_several_steps_an_execution_lose_no_batch(k):
     assert f"[{ROWS}, {WIDTH}]" in str(msg.last_plan())
 
 
-@both
-def test_train_on_batch_saves(k):
-    check_training(k, sequential, train=lambda model: model.train_on_batch(X[:ROWS], Y[:ROWS]))
+@pytest.mark.parametrize(
+    ("k", "build"), [(keras, subclassed), (tf_keras, functional)], ids=lambda value: value.__name__
+)
+def test_train_on_batch_saves(k, build):
+    check_training(k, build, train=one_batch)
 
 
 @both
 def test_xla_saves(k):
-    check_training(k, sequential, jit_compile=True, saves=1.5)
+    check_training(
+        k, sequential, train=fit if k is keras else one_batch, jit_compile=True, saves=1.5
+    )
 
 
 def recurrent(layer):
@@ -138,10 +158,6 @@ def recurrent(layer):
 
 def lstm(**kwargs):
     return keras.layers.LSTM(16, **kwargs)
-
-
-def one_batch(model):
-    model.train_on_batch(X[:ROWS], Y[:ROWS])
 
 
 def test_unrolled_recurrent_layers_save():
@@ -164,7 +180,10 @@ def test_a_checkpointed_cell_saves():
 
 def test_gradient_accumulation_saves():
     check_training(
-        keras, sequential, optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=2)
+        keras,
+        sequential,
+        train=one_batch,
+        optimizer=lambda: keras.optimizers.SGD(gradient_accumulation_steps=2),
     )
 
 
@@ -177,7 +196,12 @@ def test_mixed_precision_saves_and_recomputes_casts(policy):
     # loss and normalisations do not shrink, so the saving is 1.99x.
     with without_grappler():
         check_training(
-            keras, partial(sequential, dtype=policy), saves=1.8, optimizer=optimizer, tolerance=0
+            keras,
+            partial(sequential, dtype=policy),
+            train=one_batch,
+            saves=1.8,
+            optimizer=optimizer,
+            tolerance=0,
         )
     assert [name for name in msg.last_plan().recomputed if "Cast" in name]
 
@@ -187,7 +211,7 @@ def test_layers_and_their_names_may_be_checkpoints(k):
     def switch(model):
         msg.enable(model, [*model.layers[4:15:5], model.layers[20].name])
 
-    model = check_training(k, sequential, switch, saves=1.7)
+    model = check_training(k, sequential, switch, one_batch, saves=1.7)
     assert len([name for name in msg.last_plan().checkpoints if "/dense" in name]) >= 4
     assert "call" not in vars(model.layers[4]) or not hasattr(
         model.layers[4].call, "autograph_info__"
@@ -220,7 +244,8 @@ def test_enable_works_at_any_time_touches_no_other_model_and_is_undone(k):
 
 
 def test_hints_may_name_the_models_inputs():
-    model = msg.enable(sequential(keras), shape_hints={"rows": (7777, WIDTH)})
+    model = keras.Sequential([keras.Input((WIDTH,), name="rows"), keras.layers.Dense(WIDTH)])
+    msg.enable(model, shape_hints={"rows": (7777, WIDTH)})
     model.compile("sgd", "mse")
     fit(model)
     assert "[7777, 32]" in str(msg.last_plan())

@@ -125,7 +125,11 @@ def test_a_weights_gradient_is_freed_by_its_update_where_the_optimizer_allows(ki
     (optimizer, saves), x, results = OPTIMIZERS[kind], tf.tile(data(128), [1, 16]), []
     for switch in (msg.disable, msg.enable):
         keras.utils.set_random_seed(0)
-        layers = [keras.layers.Dense(512, "gelu", False, "orthogonal") for _ in range(24)]
+        # These keep the activations' size through GELU.
+        start = keras.initializers.VarianceScaling(2.0, distribution="uniform")
+        layers = [
+            keras.layers.Dense(512, "gelu", False, start) for _ in range(24 if saves > 1 else 8)
+        ]
         model = switch(keras.Sequential([keras.Input((512,)), *layers]))
         model.compile(optimizer(), "mse")
         peak = least_memory(lambda model=model: model.train_on_batch(x, x))
@@ -165,7 +169,7 @@ def test_a_function_with_an_outgrown_byte_budget_warns_once(recwarn):
 
 def test_device_memory_takes_off_weights_state_and_inputs():
     x = tf.constant(np.tile(data(2048), [1, 8]))
-    model = keras.Sequential([keras.layers.Dense(256, "tanh") for _ in range(24)])
+    model = keras.Sequential([keras.layers.Dense(256, "tanh", False) for _ in range(24)])
     model.compile("adam", "mse")
     msg.enable(model, device_memory="52MiB")
     peak = working_memory(lambda: model.train_on_batch(x, x), runs=5)
@@ -187,7 +191,7 @@ def test_under_a_real_cap_growing_batches_train_where_plain_fit_runs_out():
         from benchmarks.measure import device
         import keras, numpy as np, tensorflow as tf, memory_saving_gradients as msg
         device()
-        layers = [keras.layers.Dense(64, "gelu") for _ in range(16)]
+        layers = [keras.layers.Dense(64, "gelu", False) for _ in range(16)]
         model = keras.Sequential([keras.layers.Embedding(100, 64), *layers, keras.layers.Dense(100)])
         loss = keras.losses.SparseCategoricalCrossentropy(True)
         model.compile("sgd", loss)

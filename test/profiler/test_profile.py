@@ -20,6 +20,9 @@ from support import (
 
 import memory_saving_gradients as msg
 from benchmarks.measure import device, peak_of
+from memory_saving_gradients._profiler import allocations
+from memory_saving_gradients._profiler.profile import summarise
+from memory_saving_gradients._tensorflow import runtime
 
 
 def step_of(tape_class):
@@ -60,7 +63,11 @@ def test_the_peak_is_the_allocators_and_the_tensors_add_up_to_it(way):
     run()
     counted = []
     profile = msg.profile(lambda: counted.append(peak_of(run)))
-    assert profile.peak_bytes == pytest.approx(counted[-1], rel=0.02)
+    if way == "xla":
+        compiled = tf.function(step_of(msg.GradientTape)[0], jit_compile=True)
+        assert profile.peak_bytes == pytest.approx(runtime.compiled_bytes(compiled, x), rel=0.02)
+    else:
+        assert profile.peak_bytes == pytest.approx(counted[-1], rel=0.02)
     assert (
         profile.peak_bytes == max(profile.devices.values()) == max(b for _, b in profile.timeline)
     )
@@ -68,6 +75,28 @@ def test_the_peak_is_the_allocators_and_the_tensors_add_up_to_it(way):
         profile.peak_bytes, rel=0.02
     )
     assert ("XLA" in str(profile)) == (way == "xla")
+
+
+def test_a_gpus_allocators_are_told_apart():
+    def event(allocator, size):
+        counts = dict.fromkeys(("allocation_bytes", "requested_bytes", "bytes_allocated"), size)
+        return allocations._event(0.0, 1, {"allocator_name": allocator, "addr": 1, **counts})
+
+    events = [event("GPU_1_bfc", 20), event("gpu_host_bfc", 30), event("cpu", 10)]
+    profile = summarise(allocations.Recording(events))
+    assert profile.devices == {"/cpu:0": 10, "/gpu:1": 20, "pinned host": 30}
+    assert profile.peak_bytes == 20
+
+
+def test_under_cudas_own_pool_the_peak_is_given_and_what_is_missing_is_said(monkeypatch, tmp_path):
+    monkeypatch.setenv("TF_GPU_ALLOCATOR", "cuda_malloc_async")
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: ["a card"])
+    monkeypatch.setattr(tf.config.experimental, "reset_memory_stats", lambda device: None)
+    counts = {"/gpu:0": {"current": 100, "peak": 900}}
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", counts.__getitem__)
+    profile = msg.profile(lambda: None)
+    assert profile.peak_bytes == 800 and "timeline are missing" in " ".join(str(profile).split())
+    profile.save_html(tmp_path / "page.html")
 
 
 def test_tensors_are_named_and_given_their_roles():

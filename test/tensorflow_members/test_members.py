@@ -19,7 +19,16 @@ def samples():
     function = tf.function(lambda x: tf.function(tf.sin)(x), autograph=False)
     concrete = function.get_concrete_function(1.0)
     call = next(op for op in concrete.graph.get_operations() if "Call" in op.type)
+
+    def flow(x):
+        x = tf.while_loop(lambda y: y < 9, lambda y: [y + 1], [x])[0]
+        x = tf.cond(x > 0, lambda: -x, lambda: x)
+        return tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x, lambda: x + 1])
+
     return [
+        *tf.function(flow, autograph=False)
+        .get_concrete_function(tf.ones([]))
+        .graph.get_operations(),
         *(function, concrete, concrete.graph, call, call._gradient_function.__self__),
         *(tf.float32, tf.ones([]), context.context(), keras.layers.Dense(1)),
     ]

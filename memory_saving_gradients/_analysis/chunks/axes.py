@@ -102,6 +102,6 @@ def _divides(part: Size, whole: Size) -> bool:
 def _is_philox(op: tf.Operation) -> bool:
     if op.type != "StatelessRandomUniformV2" or op.outputs[0].dtype not in _DRAWN_IN_FOURS:
         return False
-    # Outside XLA, leaving the choice to the device means Philox too.
+    # On a CPU or a GPU, leaving the choice to the device means Philox too.
     algorithm = tf.get_static_value(op.inputs[3])
     return algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)

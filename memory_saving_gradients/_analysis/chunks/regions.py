@@ -65,6 +65,26 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
     return [through_identities(tensor) for tensor in op.inputs]
 
 
+def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
+    """The matrix that an entry is the transpose of, if only products read it, and read it whole.
+
+    Tied embeddings come so. Grappler folds such a transpose into its reader, but not into a loop.
+    """
+    op = effects.viewed(entry).op
+    if op.type != "Transpose" or entry.shape.rank != 2 or not entry.shape.is_fully_defined():
+        return None
+    order = tf.get_static_value(op.inputs[1])
+    if op.outputs[0].shape != entry.shape or order is None or list(order) != [1, 0]:
+        return None
+    reads = (
+        (s, a)
+        for s in loop.splits
+        for t, a in zip(operands(s.op), s.inputs, strict=True)
+        if t is entry
+    )
+    return op.inputs[0] if all(s.op.type == "MatMul" and not axis for s, axis in reads) else None
+
+
 def find_regions(
     ops: Sequence[tf.Operation],
     needed: Sequence[tf.Tensor | tf.Operation],

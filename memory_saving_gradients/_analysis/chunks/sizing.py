@@ -1,6 +1,7 @@
 """How much memory and time a loop takes, for each size of its chunks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -41,7 +42,9 @@ class Measure:
         return int((room - self.fixed) * self.length / max(self.growing, 1))
 
 
-def measure(loop: Loop, shapes: Shapes) -> Measure:
+def measure(
+    loop: Loop, shapes: Shapes, price: Callable[[tf.Operation], float], is_compiled: bool
+) -> Measure:
     device = loop.splits[-1].op.device
     owner: dict[Key, Key] = {}
     last: dict[Key, int] = {}
@@ -55,7 +58,7 @@ def measure(loop: Loop, shapes: Shapes) -> Measure:
     used = growing = sum(alive.values())
     largest, kernel, sums, work, launches = 0, 0, [0], 0.0, 0
     for at, (op, _, axes) in enumerate(loop.splits):
-        launches += 1
+        launches += bool(price(op)) or not is_compiled
         made = {} if key(op.outputs[0]) in owner else {key(t): shapes.bytes(t) for t in op.outputs}
         if not all(axes):
             sums.append(sum(made.values()))
@@ -63,7 +66,7 @@ def measure(loop: Loop, shapes: Shapes) -> Measure:
         read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
         dead = [alive.pop(k) for k in (*read, *made) if k in alive and last.get(k, at) == at]
         is_reused = op.type in op_types.IN_PLACE and made.get(key(op.outputs[0])) in dead
-        scratch = scratch_bytes(op, shapes)[0]
+        scratch = scratch_bytes(op, shapes, is_compiled)[0]
         # A convolution unfolds a fixed number of bytes, whatever the batch.
         if op.type in op_types.BATCHED:
             kernel, scratch = max(kernel, scratch), 0
@@ -73,7 +76,7 @@ def measure(loop: Loop, shapes: Shapes) -> Measure:
         )
         alive |= {k: bytes_ for k, bytes_ in made.items() if k in last}
         used, largest = sum(alive.values()), max(largest, size)
-        work += costs.seconds(op, shapes) if made or not all(axes) else 0
+        work += price(op) if made or not all(axes) else 0
 
     joined = sum(
         shapes.bytes(split.op.outputs[at]) for split, at in loop.exits if split.outputs[at]
@@ -81,9 +84,11 @@ def measure(loop: Loop, shapes: Shapes) -> Measure:
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
     # Chunks are joined through a list and a transpose. A sum's next term is there beside it.
     fixed = 2 * kernel + 2 * joined + min(sum(sums), _LAGGING * max(sums))
-    turn = costs.overhead(device, launches + len(loop.exits), _PACKING * weights + 4 * sum(sums))
+    read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
+    turn = costs.overhead(device, launches + len(loop.exits), read_again + 4 * sum(sums))
     work += costs.overhead(device, 0, 6 * joined)
-    return Measure(loop.length, largest, growing + _LAGGING * largest, fixed, work, turn)
+    lagging = 0 if is_compiled else _LAGGING * largest
+    return Measure(loop.length, largest, growing + lagging, fixed, work, turn)
 
 
 def is_view(op: tf.Operation, shapes: Shapes) -> bool:

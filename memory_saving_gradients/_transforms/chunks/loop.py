@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..._analysis.buffers import Key, key
 from ..._analysis.chunks.axes import Axis, Rules, Split
 from ..._analysis.chunks.labels import counted_value
-from ..._analysis.chunks.regions import Loop, length_source, operands
+from ..._analysis.chunks.regions import Loop, length_source, operands, untransposed
 from ..._tensorflow import control_flow, loops, op_types
 from ..copies import copy_op
 from .draws import draw_chunk
@@ -20,6 +20,11 @@ class ChunkLoop:
     def __init__(self, loop: Loop, rows: int, rules: Rules, shapes: WholeShapes) -> None:
         """Works out the whole shapes, in the current graph."""
         self._loop, self._rules, self._most = loop, rules, rows
+        self._turned = {
+            key(tensor): source
+            for tensor, _ in loop.entries
+            if (source := untransposed(loop, tensor)) is not None
+        }
         sliced = [(tensor, axis) for tensor, axis in loop.entries if axis]
         exits = [split.op.outputs[at] for split, at in loop.exits]
         drawn = [split.op.outputs[0] for split in loop.splits if split.op.type in op_types.DRAWS]
@@ -64,8 +69,14 @@ class ChunkLoop:
             else tf.zeros(self._dims[key(tensor)], _wide(tensor.dtype))
             for split, at, tensor in exits
         ]
+        # Or the first chunk would start on some of the entries, beside an earlier loop.
+        graph = tf.compat.v1.get_default_graph()
+        entries = (self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries)
+        made = [tensor for tensor in entries if tensor.op.type not in op_types.SOURCES]
+        with tf.control_dependencies(list(map(graph.capture, made))):
+            first = tf.constant(0)
         results = loops.loop(
-            lambda index, *_: index < trips, iteration, [tf.constant(0), *start], most=trips
+            lambda index, *_: index < trips, iteration, [first, *start], most=trips
         )
         return [
             self._joined(result, tensor, axis)
@@ -136,7 +147,9 @@ class ChunkLoop:
     def _body(self, start: Any, count: Any) -> dict[tuple[Key, Axis | None], tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         values = {
-            (key(tensor), axis): self._slice(tensor, axis, start, count) if axis else _here(tensor)
+            (key(tensor), axis): self._slice(tensor, axis, start, count)
+            if axis
+            else _here(self._turned.get(key(tensor), tensor))
             for tensor, axis in self._loop.entries
         }
         sums: dict[tuple[Key, Axis | None], tf.Tensor] = {}
@@ -157,6 +170,9 @@ class ChunkLoop:
         op, axis = split.op, split.outputs[0]
         if op.type == "EnsureShape":
             return inputs
+        if any(turned := [key(tensor) in self._turned for tensor in operands(op)]):
+            flags = (op.get_attr("transpose_a"), op.get_attr("transpose_b"))
+            return [tf.matmul(*inputs, *(f != t for f, t in zip(flags, turned, strict=True)))]
         at = 1 if op.type == "Tile" and not split.inputs[0] else op_types.SHAPED_BY.get(op.type)
         if at is not None and axis:
             inputs[at] = self._shrunk(op.inputs[at], inputs[at], axis, count)

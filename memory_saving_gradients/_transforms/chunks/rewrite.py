@@ -28,12 +28,14 @@ def chunk(
         with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
             for op in regions.sizers:
                 start = graphs.operation_count(graph)
-                replaced += zip(op.outputs, _sizes(op, shapes), strict=True)
+                with graph.device(op.device):
+                    replaced += zip(op.outputs, _sizes(op, shapes), strict=True)
                 _place(graph, start, op)
             for loop, (rows, scratch, seconds) in zip(regions.loops, sized, strict=True):
                 start = graphs.operation_count(graph)
                 exits = [split.op.outputs[at] for split, at in loop.exits]
-                results = _call(loop, ChunkLoop(loop, rows, rules, shapes))
+                with graph.device(loop.splits[-1].op.device):
+                    results = _call(loop, ChunkLoop(loop, rows, rules, shapes))
                 replaced += zip(exits, results, strict=True)
                 planned = [rules.sizes.planned.of(tensor) for tensor in exits]
                 last = _place(graph, start, max((t.op for t in exits), key=graphs.creation_index))
@@ -64,14 +66,12 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
 def _call(loop: Loop, built: ChunkLoop) -> list[tf.Tensor]:
     """As one call, so that the planner sees one op."""
     last = loop.splits[-1].op
-    graph = last.graph
-    with graph.device(last.device):
-        function = tf.function(built.run, autograph=False).get_concrete_function()
-        with (
-            graph.control_dependencies(loop.waits),
-            graph.name_scope(last.name.rpartition("/")[0] or "loop"),
-        ):
-            return list(function())
+    function = tf.function(built.run, autograph=False).get_concrete_function()
+    with (
+        last.graph.control_dependencies(loop.waits),
+        last.graph.name_scope(last.name.rpartition("/")[0] or "loop"),
+    ):
+        return list(function())
 
 
 def _place(graph: tf.Graph, start: int, original: tf.Operation) -> int:

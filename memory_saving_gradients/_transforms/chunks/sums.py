@@ -34,7 +34,7 @@ def _linear_readers(
     """Each after its input, as far as the first small results. None at all if one is not linear."""
     found = [total]
     for op in found:
-        if is_large(op.outputs[0]):
+        if op.outputs and is_large(op.outputs[0]):
             readers = [
                 r for r in op.outputs[0].consumers() if r in among and r.type not in op_types.SHAPES
             ]

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
-from ..._analysis.sessions import Demands
-from ..._analysis.step import inputs_first, parents, parents_first, tensors_in
+from ..._analysis.sessions import Demands, waited_for
+from ..._analysis.step import inputs_first, parents_first, tensors_in
 from ..._analysis.xla import needs_data_gates
 from ..._tensorflow import formulas, graphs, op_types
 from ..._tensorflow.differentiation import Request
@@ -144,10 +144,7 @@ class _BackwardPass:
 
     def _parents_among(self, new: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
         among = set(new)
-        before = {
-            op: [p for p in parents(op) if p in among and not p.type.endswith("NextIteration")]
-            for op in new
-        }
+        before = {op: [parent for parent in waited_for(op) if parent in among] for op in new}
         if self._graph.building_function:
             # tf.function will chain effects in the order in which they were written.
             for first, second in pairwise(op for op in new if effects.is_stateful(op.type)):
@@ -235,14 +232,14 @@ class _BackwardPass:
 
     def _after_loose_ends(self, gradients: Any) -> Any:
         """The next call or step of a loop has no gate that could wait for this one's last ops."""
-        if not self._unawaited or needs_data_gates(self._graph):
+        if not self._unawaited:
             return gradients
+        gate = Gate(self._unawaited, needs_data_gates(self._graph))
 
         def held(gradient: Any) -> Any:
             if not (tf.is_symbolic_tensor(gradient) and effects.is_differentiable(gradient)):
                 return gradient
-            with tf.control_dependencies(self._unawaited), tf.device(gradient.device):
-                return tf.identity(gradient)
+            return gate.passed(gradient)
 
         return tf.nest.map_structure(held, gradients)
 

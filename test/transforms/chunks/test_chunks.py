@@ -91,6 +91,17 @@ def test_fit_chunks_tied_logits_with_their_sample_weights_and_metrics(way, mirro
     assert results[0][1] > 4 * results[1][1]
 
 
+def test_a_tied_table_that_is_the_largest_tensor_is_updated_as_in_stock():
+    table = tf.Variable(normal(8 * WORDS, 32) / 8)
+
+    def step(gradients, x):
+        ids = tf.range(x.shape[0])
+        logits = (x + tf.gather(table * 2, ids)) @ tf.transpose(table)
+        return table.assign_sub(gradients(loss_of(tf.nn.softmax(logits) - 1), table)[0])
+
+    check(step, normal(32, 32), saves=0.95, state=[table])
+
+
 def contrastive(x, w, is_symmetric):
     logits = tf.matmul(x @ w, x, transpose_b=True) * tf.exp(w[0, 0]) / 8
     sides = [logits, tf.transpose(logits)][: 1 + is_symmetric]

@@ -158,12 +158,12 @@ def test_a_chunked_op_gives_what_the_whole_one_does(name):
 
 
 @pytest.mark.parametrize("is_open", [False, True])
-def test_under_xla_chunks_divide_the_axis_and_draws_stay_whole(is_open):
+def test_under_xla_chunks_divide_the_axis_and_draw_the_same(is_open):
     def fn(x, w):
         return CASES["dropout"][0](CASES["reshapes"][0](counts(x), w), w)
 
     chunked = check(fn, (2, 9, 5, 4), 1, 4, is_open, jit_compile=True)
-    assert "Reshape" in chunked and "StatelessRandomUniform" not in chunked
+    assert "Reshape" in chunked and "StatelessRandomUniform" in chunked
 
 
 def test_every_op_with_a_rule_is_a_real_op():

@@ -1,0 +1,62 @@
+"""The tensors that XLA never stores, because it computes them inside their readers' kernels."""
+
+from collections.abc import Callable, Container
+
+import tensorflow as tf
+
+from .._tensorflow import op_types
+from . import costs, recomputable
+from .shapes import Shapes
+from .step import Step
+
+_PRODUCERS = op_types.ELEMENTWISE - op_types.VIEWS
+_READERS = (
+    _PRODUCERS
+    | op_types.REDUCTIONS
+    | {"BiasAddGrad", "ConcatV2", "LogSoftmax", "Pad", "Slice", "Softmax", "StridedSlice"}
+    | {"AvgPool", "MaxPool", "MaxPoolGrad"}
+)
+# The CPU's compiler repeats none of these.
+_DEAR = op_types.TRANSCENDENTAL | {"Div", "RealDiv", "Rsqrt", "Sqrt"}
+# An operand this many times smaller than the result, as a mean is, may stay uncounted.
+_SMALL = 32
+
+
+class Fusion:
+    def __init__(self, step: Step, shapes: Shapes, stored: Container[tf.Operation]) -> None:
+        """`stored` holds the ops that the user has an opinion on."""
+        self._shapes, self._stored = shapes, stored
+        self._ops = {*step.forward, *step.backward}
+        self._results = {tensor.op for tensor in step.results}
+
+    def source(self, op: tf.Operation, base: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor | None:
+        """The one buffer that each reader makes this op's result from, if that is how it goes."""
+        if not self._readers(op) or (op.type in _DEAR and not costs.is_gpu(op.device)):
+            return None
+        size = self._shapes.bytes(op.outputs[0])
+        large = {id(b): b for b in map(base, op.inputs) if _SMALL * self._shapes.bytes(b) > size}
+        if len(large) != 1:
+            return None
+        (source,) = large.values()
+        return source if self._shapes.bytes(source) <= size else None
+
+    def spared_seconds(self, op: tf.Operation) -> float:
+        """An op with one reader shares its kernel, and hands over nothing through memory."""
+        if len(self._readers(op)) != 1:
+            return 0.0
+        return costs.overhead(op.device, 1, 2 * self._shapes.bytes(op.outputs[0]))
+
+    def _readers(self, op: tf.Operation) -> set[tf.Operation]:
+        """None unless it can be fused into them all."""
+        if op.type not in _PRODUCERS or op in self._stored or recomputable.obstacle(op):
+            return set()
+        readers, views = set(), [op]
+        for view in views:
+            if view in self._results:
+                return set()
+            for reader in filter(self._ops.__contains__, view.outputs[0].consumers()):
+                if reader.type in op_types.VIEWS:
+                    views.append(reader)
+                elif reader.type not in op_types.SHAPES:
+                    readers.add(reader)
+        return readers if all(reader.type in _READERS for reader in readers) else set()

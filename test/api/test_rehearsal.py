@@ -1,0 +1,75 @@
+"""Under XLA, a limit in bytes is held against the compiler's own count."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from allocator import working_memory
+from support import ROWS, WIDTH, assert_same, data
+
+import memory_saving_gradients as msg
+from benchmarks.measure import MIB
+from memory_saving_gradients._tensorflow import runtime
+
+X = tf.constant(data())
+BUDGET = 8 * MIB
+
+
+def compiled_model(k):
+    k.utils.set_random_seed(0)
+    layers = [k.layers.Dense(WIDTH, "tanh", False, "orthogonal") for _ in range(24)]
+    model = k.Sequential([k.Input((WIDTH,)), *layers])
+    model.compile(k.optimizers.SGD(0.1), "mse", jit_compile=True)
+    return model
+
+
+def train(model):
+    return working_memory(lambda: model.train_on_batch(X, X), runs=5)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    counted, count = [], runtime.compiled_bytes
+    monkeypatch.setattr(
+        runtime, "compiled_bytes", lambda *args: counted.append(count(*args)) or counted[-1]
+    )
+    return counted
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_a_budget_holds_in_few_compilations_and_no_extra_step_is_taken(k, counts):
+    stock, model = compiled_model(k), msg.enable(compiled_model(k), memory_budget=BUDGET)
+    assert 0.6 * BUDGET < train(model) <= BUDGET < train(stock)
+    assert_same(model.get_weights(), stock.get_weights(), 1e-4)
+    assert 1 <= len(counts) <= 4 and "compiler gives" in str(msg.last_plan())
+
+
+def test_what_the_planner_cannot_see_is_made_up_for(counts):
+    class Wasteful(keras.Sequential):
+        def train_step(self, data):
+            return {**super().train_step(data), "large": tf.tile(data[0], [6, 1])}
+
+    model = Wasteful([keras.Input((WIDTH,)), *compiled_model(keras).layers])
+    model.compile("sgd", "mse", jit_compile=True)
+    with msg.patch(memory_budget=BUDGET + 2 * MIB):
+        model.make_train_function()
+        peak = working_memory(lambda: model.train_function([(X, X)]), runs=5)
+    assert max(peak, counts[-1]) <= BUDGET + 2 * MIB < counts[0]
+
+
+def test_a_device_that_is_too_small_gives_the_compilers_floor_and_trains(counts):
+    model = msg.enable(compiled_model(keras), device_memory="2MiB")
+    with pytest.warns(UserWarning, match="floor.*by XLA's compiler") as said:
+        assert np.isfinite(model.train_on_batch(X, X))
+    (warning,) = said
+    assert f"({min(counts)} bytes" in str(warning.message)
+
+
+def test_the_largest_batch_is_the_compilers(counts):
+    model = compiled_model(keras)
+    size = msg.largest_batch(model, (X, X), device_memory="12MiB")
+    x = tf.zeros((size, WIDTH))
+    peak = working_memory(lambda: msg.enable(model).train_on_batch(x, x), runs=1)
+    assert size > ROWS and 9 * MIB < peak + msg.last_plan().resident_bytes <= 12 * MIB
+    assert len(counts) <= 6
