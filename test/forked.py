@@ -32,7 +32,6 @@ def _child(args, cwd, env, outputs):
     os.chdir(cwd)
     gc.freeze()
     runpy.run_path(str(Path(__file__).with_name("sitecustomize.py")))
-    runpy.run_path(str(Path(__file__).with_name("quick.py")))
     first, *rest = args
     home = os.path.abspath("." if first.startswith("-") else os.path.dirname(first))
     sys.path[:0] = [home, *env["PYTHONPATH"].split(os.pathsep)]

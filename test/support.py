@@ -216,7 +216,9 @@ def python(*args, cwd=ROOT, check=True, fresh=False, **variables):
 
     Unless it is `fresh`, TensorFlow has been imported there already.
     """
-    env = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
+    # The other core is another test's, so threads that split one op would only spin.
+    env = {**os.environ, "TF_NUM_INTRAOP_THREADS": "1"}
+    env |= {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
     env = {name: value for name, value in env.items() if value is not None}
     args, where = list(map(str, args)), {"cwd": cwd, "env": env, "timeout": 500}
     if fresh:

@@ -1,5 +1,6 @@
 """The benchmarks run. Their times are not judged here."""
 
+import importlib.util
 import json
 
 import pytest
@@ -29,3 +30,10 @@ def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
 def test_running_before_exporting_says_so(tmp_path):
     done = python("benchmarks/xla_gpu.py", "run", "--folder", tmp_path, check=False, fresh=True)
     assert done.returncode == 2 and "`export` first" in done.stderr
+
+
+def test_compiling_for_an_h100_without_its_compiler_names_the_extra():
+    if importlib.util.find_spec("jax_cuda12_plugin"):
+        pytest.skip("The compiler is installed.")
+    done = documented("python benchmarks/xla_gpu.py h100", check=False, fresh=True)
+    assert done.returncode == 2 and '".[h100]"' in done.stderr

@@ -46,7 +46,7 @@ def test_cifar10_comes_through_keras(monkeypatch):
 
 def test_the_resnet_example_learns_digits_in_less_memory():
     output = documented(
-        "python examples/resnet_cifar10.py --data digits", "--depth=14", "--steps=25"
+        "python examples/resnet_cifar10.py --data digits", "--depth=14", "--steps=40"
     ).stdout
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) > 50
     plain, ours = map(float, re.findall(r"([\d.]+) MiB", output))

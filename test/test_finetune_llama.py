@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, python
+from support import ROOT, manual_commands, python
 
 PACKAGES = Path(sys.prefix, "llm")
 pytestmark = [
@@ -27,7 +27,7 @@ keras_hub.models.Llama3Tokenizer(vocabulary, ["n e"]).save_to_preset("small")
 keras_hub.models.Llama3Backbone(4096, 2, 4, 32, 64, 2).save_to_preset("small")
 
 def run(*flags):
-    sys.argv = ["", "--model=small", "--text=text.txt", "--steps=4", "--length=1024", "--learning-rate=0.02", *flags]
+    sys.argv = ["", *DOCUMENTED, "--model=small", "--text=text.txt", "--steps=4", "--length=1024", "--learning-rate=0.02", *flags]
     with contextlib.suppress(SystemExit):
         runpy.run_module("finetune_llama", run_name="__main__")
 """
@@ -43,6 +43,8 @@ print("Loaded:", type(model).__name__)
 for mistake in ("--length=9999", "--model=.", "--output=small", "--device-memory=0.5", "--lora-rank=-1"):
     run(mistake)
 """
+    (command,) = (c for c in manual_commands() if c.startswith("python examples/finetune_llama.py"))
+    runs = f"DOCUMENTED = {command.split()[2:]}{runs}"
     done = python("-c", BEFORE + runs, cwd=tmp_path, fresh=True, PYTHONPATH=PATH)
     before, after, loaded, last = map(float, re.findall(r"Loss \w+: ([\d.]+)", done.stdout))
     assert last < loaded == after < 0.8 * before and "Loaded: Llama3CausalLM" in done.stdout

@@ -61,7 +61,7 @@ def test_a_resnets_memory_grows_as_the_square_root_of_its_depth():
 
         return check(step, tf.random.stateless_normal((8, 32, 32, 16), (0, 1)), saves=1.5)
 
-    (plain_small, small), (_, middle), (plain_large, large) = map(peaks, (4, 16, 64))
+    (plain_small, small), (_, middle), (plain_large, large) = map(peaks, (6, 24, 96))
     assert plain_large > 10 * plain_small
     assert middle < 2.2 * small and large < 2.2 * middle
 

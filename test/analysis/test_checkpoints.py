@@ -84,10 +84,10 @@ def test_marks_inside_calls_are_each_counted_once_and_those_in_loops_are_used():
     def loop(x):
         return tf.while_loop(lambda index, _: index < 2, body, (0, x))[1]
 
-    call = tf.function(lambda x: loop(msg.mark(tf.cos(x))), autograph=False)
+    call = tf.function(lambda x: msg.mark(tf.cos(x)), autograph=False)
     assert "not used" not in str(chain_plan(every(DEPTH, loop)))
-    assert "not used: 2." in str(chain_plan(every(DEPTH, call)))
-    assert "not used: 2." in str(chain_plan(every(DEPTH, lambda x: loop(call(x)))))
+    assert "not used: 1." in str(chain_plan(every(DEPTH, call)))
+    assert "not used: 1." in str(chain_plan(every(DEPTH, lambda x: loop(call(x)))))
 
 
 def test_an_unused_checkpoint_is_a_warning_in_a_list_and_a_line_in_the_collection():

@@ -53,7 +53,7 @@ def subclassed(k, decorate=lambda step: step):
 
         @decorate
         def train_step(self, data):
-            x, y = data
+            x, y, *_ = data
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean((self(x, training=True) - y) ** 2)
             variables = self.trainable_variables
