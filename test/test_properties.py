@@ -200,6 +200,20 @@ def derivative(way, ours, fn, x, others=()):
 
 
 @examples(0.2)
+@example(  # An earlier plan's fence keeps a call in the step beside its own shadows.
+    graph=[
+        *[("centre", 3, 1, False), ("python", 1, 0, False), ("call", 6, 0, False)],
+        *[
+            ("softmax", 2, 2, True),
+            ("swish", 2, 1, True),
+            ("view", 3, 1, True),
+            ("swish", 2, 1, True),
+        ],
+    ],
+    ways=[("tape", True)] * 3,
+    span=3,
+    is_eager=False,
+)
 @given(
     graph=graphs({*SMOOTH, "call", "count"}, most=8),
     ways=st.lists(

@@ -17,6 +17,8 @@ def program(name: str, dtype: str, blocks: int) -> str:
     model = work.model
     inner = [layer for layer in model.layers if isinstance(layer, keras.Model)]
     calls = [block.call for block in inner]
+    for block in inner if blocks > 1 else ():
+        block.input_spec = None  # A run's later blocks pass its result on, whatever its shape.
 
     def loss(weights: Any, state: Any, inputs: Any, labels: Any) -> Any:
         variables = [*model.trainable_variables, *model.non_trainable_variables]

@@ -33,9 +33,8 @@ def rows(name: str, dtype: str, cache: Path) -> Iterator[dict[str, Any]]:
     plain = compiler.compiled(stock, cache)
 
     def row(label: str, result: compiler.Compiled, planned: int | None = None) -> dict[str, Any]:
-        print(f"  {name}, {dtype}: {label}", file=sys.stderr, flush=True)
         moved = result.moved / plain.moved
-        return {
+        figures = {
             "model": name,
             "dtype": dtype,
             "gradients": label,
@@ -44,6 +43,8 @@ def rows(name: str, dtype: str, cache: Path) -> Iterator[dict[str, Any]]:
             "share": round(result.temporary / plain.temporary, 3),
             "bytes moved": None if np.isnan(moved) else round(moved, 2),
         }
+        print(" ", *figures.values(), file=sys.stderr, flush=True)
+        return figures
 
     def ours(label: str, **options: Any) -> dict[str, Any]:
         program = steps.program(work, partial(msg.gradients, **options), GPU)

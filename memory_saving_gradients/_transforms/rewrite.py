@@ -6,7 +6,7 @@ from .._analysis import effects
 from .._analysis.buffers import Key, key
 from .._analysis.extract import Extraction
 from .._analysis.sessions import Demands
-from .._analysis.step import inputs_first
+from .._analysis.step import inputs_first, walk_back
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._tensorflow import formulas, graphs, op_types
@@ -88,13 +88,18 @@ class _Rewriter:
         gates = self._schedule.gates.items()
         waits = [(gate, tick) for tick, gate in gates if not tick >= forward > ticks[tick]]
         shadows = self._extraction.step.shadows.calls
+        # A shadow's readers will read its call, and so come after all that the call needs.
+        needed_by_calls = walk_back(shadows.values())
         for earlier, tick in (*waits, *self._schedule.fences):
             before, op = self._ops[earlier], self._ops[tick]
             # A Session may have run the forward ops already, and then they cannot be changed.
             may_change = tick >= forward or self._graph.building_function
             if not may_change or before in shadows or op in shadows:
                 continue
-            if not self._may_wait(self._given[tick], earlier):
+            is_newer = graphs.creation_index(before) > graphs.creation_index(op)
+            if (is_newer and op in needed_by_calls) or not self._may_wait(
+                self._given[tick], earlier
+            ):
                 continue
             if not self._by_data:
                 self._edits.order(before, op)
