@@ -214,6 +214,15 @@ def derivative(way, ours, fn, x, others=()):
     span=3,
     is_eager=False,
 )
+@example(  # A part of a gradient formula is put off, and its original still reads a shadow.
+    graph=[
+        *[("softmax", 5, 0, False), ("count", 6, 1, False), ("python", 1, 2, False)],
+        *[("add", 1, 0, False), ("centre", 1, 0, False), ("call", 1, 0, False)],
+    ],
+    ways=[("gradients", True), ("gradients", False)],
+    span=None,
+    is_eager=False,
+)
 @given(
     graph=graphs({*SMOOTH, "call", "count"}, most=8),
     ways=st.lists(

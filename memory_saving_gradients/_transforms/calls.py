@@ -133,6 +133,15 @@ class _Opener:
             self._swaps[key(old)] = new
             graphs.rewire_readers(old, new, old.consumers())
 
+    def _made_of_shadows(self) -> set[tf.Operation]:
+        pending = [op for op in self.shadows.calls if op.type != "Const"]
+        found = set(self.shadows.calls)
+        for op in pending:
+            readers = {reader for tensor in op.outputs for reader in tensor.consumers()} - found
+            found |= readers
+            pending += readers
+        return found
+
     def close(self, gradients: Any) -> Any:
         """Points the real ops that read shadows at the calls' outputs."""
         ops = [op for op in self._graph.get_operations() if op not in self.shadows.calls]
@@ -163,9 +172,9 @@ class _Opener:
         real = _expose(wanted)
         for (op, index), tensor in real.items():
             graphs.rewire_readers(op.outputs[index], tensor, readers[op, index])
-        edits.rename(
-            self._graph, lambda t: self._visible.get(key(t)) if t.op in self.shadows.calls else t
-        )
+        # An op that the plan has replaced by a copy may still read a shadow, and so cannot run.
+        unreal = self._made_of_shadows()
+        edits.rename(self._graph, lambda t: self._visible.get(key(t)) if t.op in unreal else t)
         exposed = set(map(key, real.values()))
         for call in dict.fromkeys(self.shadows.calls.values()):
             used = {

@@ -132,8 +132,9 @@ class _Rewriter:
         return copy
 
     def _note_inputs(self, op: tf.Operation, copy: tf.Operation) -> None:
-        """A shadow never runs, so a later derivative must pass through its copy instead."""
-        if op in self._extraction.step.shadows.calls:
+        """A shadow never runs, nor what reads one, so a later derivative passes through copies."""
+        step = self._extraction.step
+        if op in step.shadows.calls or (step.shadows.calls and op in step.early):
             for index, tensor in enumerate(op.inputs):
                 self._edits.note(copy, index, tensor)
 
