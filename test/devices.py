@@ -4,7 +4,6 @@ import os
 
 from benchmarks import measure
 
-import quick  # isort: skip  # noqa: F401
 import tensorflow as tf  # isort: skip
 
 # LLVM's optimisations take most of XLA's time here, and come after it has placed its buffers.

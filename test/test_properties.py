@@ -27,9 +27,17 @@ from random_graphs import (
     graphs,
     traced,
 )
-from support import assert_same, forced_chunks, loss_of, nudged_copies, v1_control_flow
+from support import (
+    assert_same,
+    forced_chunks,
+    loss_of,
+    nudged_copies,
+    v1_control_flow,
+    without_grappler,
+)
 
 import memory_saving_gradients as msg
+from benchmarks.measure import gradient_error
 from memory_saving_gradients import CheckpointPolicy, policies
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this step's floor")
@@ -58,13 +66,20 @@ def examples(share):
 
 def agree(graph, outcome, is_nudged=False):
     """Compares `outcome(world, is_ours)` on both sides."""
-    results = []
-    for ours in (False, True):
+
+    def result(ours):
         tf.random.set_seed(0)
         with nudged_copies() if is_nudged else contextlib.nullcontext():
-            results.append(outcome(World(msg.checkpoint) if ours else World(), ours))
-    is_coarse = any(kind in COARSE for kind, *_ in graph)
-    assert_same(results[1], results[0], tolerance=2e-2 if is_coarse else 1e-4)
+            return outcome(World(msg.checkpoint) if ours else World(), ours)
+
+    stock, ours = result(False), result(True)
+    tolerance = 2e-2 if any(kind in COARSE for kind, *_ in graph) else 1e-4
+    if gradient_error(ours, stock) > tolerance:
+        # A third derivative can be so ill-conditioned that Grappler's fusions move stock's too far.
+        with without_grappler():
+            if gradient_error(unfused := result(False), stock) > tolerance:
+                stock, ours = unfused, result(True)
+    assert_same(ours, stock, tolerance)
 
 
 @examples(0.2)
