@@ -51,7 +51,7 @@ def llama(rounds: int) -> Iterator[Row]:
             "MiB": round(peaks[side] / measure.MIB),
             "less by": round(peaks[0] / peaks[side], 2),
             "step s": round(np.median(seconds[:, side]), 1),
-            "time": round(measure.time_ratio(seconds[:, side], seconds[:, 0]), 2),
+            "time": round(np.median(seconds[:, side] / seconds[:, 0]), 2),
             "first loss": round(losses[0, side], 4),
             "last loss": round(losses[-1, side], 4),
             "error in losses": float(f"{np.abs(losses[:, side] / losses[:, 0] - 1).max():.0e}"),

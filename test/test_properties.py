@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from hypothesis import HealthCheck, Phase, example, given, settings
+from hypothesis import HealthCheck, Phase, assume, example, given, settings
 from hypothesis import strategies as st
 from random_graphs import (
     CALLS,
@@ -238,6 +238,20 @@ def derivative(way, ours, fn, x, others=()):
     span=None,
     is_eager=False,
 )
+@example(  # The outer tape gives the call outputs that the plan has not seen.
+    graph=[
+        *[("add", 3, 2, True), ("swish", 5, 0, True), ("max", 2, 2, False), ("swish", 5, 0, False)],
+        *[
+            ("call", 4, 2, False),
+            ("double", 4, 2, True),
+            ("stop", 6, 1, True),
+            ("double", 4, 2, True),
+        ],
+    ],
+    ways=[("tape", True), ("tape", False)],
+    span=None,
+    is_eager=False,
+)
 @given(
     graph=graphs({*SMOOTH, "call", "count"}, most=8),
     ways=st.lists(
@@ -250,6 +264,8 @@ def derivative(way, ours, fn, x, others=()):
 )
 def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     """Each derivative is also taken with respect to a tensor in the middle of the forward pass."""
+    # Stock TensorFlow can raise an IndexError on this one.
+    assume([way for way, _ in ways] != ["gradients", "forward", "forward"])
     kinds = {way for way, _ in ways}
     is_eager = is_eager and span and "gradients" not in kinds
     if ("gradients" in kinds and len(kinds) > 1) or ("forward" in kinds and len(ways) == 3):

@@ -127,6 +127,9 @@ class Shapes:
     def of(self, tensor: tf.Tensor) -> Shape:
         # A v1 loop's back edge is read before it is seen.
         shapes = self._shapes.get(tensor.op)
+        if shapes and tensor.value_index >= len(shapes):
+            # A later derivative has given a call more outputs.
+            return tuple(size or 1 for size in tensor.shape) if tensor.shape else ()
         return shapes[tensor.value_index] if shapes else ()
 
     def value(self, tensor: tf.Tensor) -> Any:

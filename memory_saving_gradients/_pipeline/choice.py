@@ -10,6 +10,7 @@ from .._options import Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
 from .._report.units import format_bytes
+from .._tensorflow import op_types
 from ..policies import _label
 from .closed import why_closed
 from .limits import Limit
@@ -17,6 +18,8 @@ from .limits import Limit
 # Plans aim this far under a budget. On the benchmark models on a CPU, the allocator rounds kept
 # tensors up by a few percent, and the plain peak that a share is taken of is as much too high.
 _SAFETY = 0.93
+# In the audit, the many small tensors that loops keep took up to a sixth more than their bytes.
+_SAFETY_WITH_LOOPS = 0.83
 # In the audit, rounding took at most this much more of a budget in bytes.
 _MOST_ROUNDING = 0.11
 # A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
@@ -46,6 +49,8 @@ class Choice:
     """Raised once it is known that planning the whole step cannot help."""
     is_hopeless: bool = False
     """Whether that is known already."""
+    is_tight: bool = False
+    """Whether it fits only without the margin for loops, so that opening more is worth a try."""
 
     @property
     def is_below_floor(self) -> bool:
@@ -65,15 +70,18 @@ def choose(
     problem = extraction.problem
     forced = problem.least.any()
     if limit is not None:
-        if (plain.peak if limit.is_share else plain.worst / _SAFETY) <= limit.bytes and not forced:
+        has_lists = any(op.type in op_types.LOOPS and n for op, n in extraction.hidden.items())
+        safety = _SAFETY_WITH_LOOPS if has_lists and not limit.is_share else _SAFETY
+        if (plain.peak if limit.is_share else plain.worst / safety) <= limit.bytes and not forced:
             note = "Nothing is recomputed: the plain step fits the budget."
             return Choice(plain, [note] if plain.peak >= stock_peak else [])
         # A few large tensors may each be handed a block of nearly twice their size.
         rounding = min(max(problem.sizes, default=0) / 2, _MOST_ROUNDING * limit.bytes)
         is_exact = limit.is_share or problem.is_serial or not problem.is_rounded
-        aim = limit.bytes * _SAFETY - (0 if is_exact else rounding)
+        aim = limit.bytes * safety - (0 if is_exact else rounding)
         choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))
         floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)
+        choice.is_tight = safety < _SAFETY and floor > limit.bytes * safety
         if floor > limit.bytes and not (limit.is_share and not limit.bytes):
             _report_floor(choice, limit, floor, stock_peak, extraction, selection, options)
     elif selection.is_automatic:

@@ -124,7 +124,9 @@ class _Planned:
     def trial(self) -> Trial:
         schedule = self.choice.schedule
         seconds = schedule.trace.price + sum(o.seconds for o in self.extraction.openings)
-        return Trial(schedule.peak, seconds, not self.choice.is_below_floor)
+        return Trial(
+            schedule.peak, seconds, not (self.choice.is_below_floor or self.choice.is_tight)
+        )
 
 
 @dataclass(frozen=True)
