@@ -26,6 +26,8 @@ from .planning import Outcome, plan_and_rewrite, plans_of, publish
 # less than this share of the peak. A budget's margin covers that much.
 _NEGLIGIBLE = 0.03
 
+Initializers = Sequence[tuple[tf.Variable, tf.Tensor]]
+
 
 @dataclass(eq=False)
 class PlannedCall:
@@ -52,13 +54,26 @@ def finish_later(planned: PlannedCall) -> None:
         return
     calls: list[PlannedCall] = graphs.attached(graph, "calls", list)
     if not calls:
-        functions.when_traced(graph, partial(_finish, calls, control_flow.compiled_by_xla(graph)))
+        is_compiled, made = control_flow.compiled_by_xla(graph), functions.new_initializers(graph)
+        functions.when_traced(graph, partial(_finish, calls, is_compiled, made))
     calls.append(planned)
 
 
-def _finish(pending: list[PlannedCall], is_compiled: bool) -> None:
+def _is_draft(graph: tf.Graph, made: Initializers) -> bool:
+    """A trace that makes variables never runs, unless a first value depends on its inputs.
+
+    It also holds every initializer, such as those of an optimizer's state, which would count.
+    """
+    values = [value for _, value in made if tf.is_symbolic_tensor(value)]
+    is_here = any(value.graph is graph for value in values)
+    return is_here and not any(op.type == "Placeholder" for op in ancestry(values))
+
+
+def _finish(pending: list[PlannedCall], is_compiled: bool, made: Initializers) -> None:
     calls, graph = list(pending), pending[0].call.graph
     pending.clear()
+    if _is_draft(graph, made):
+        return
     live = whole_step.live_ops(graph)
     running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
     by_call = {id(planned.call): planned for planned in running}

@@ -10,6 +10,9 @@ from tensorflow.python.framework import ops
 
 from .graphs import attached, copy_handle_data
 
+# The priority at which tf.function watches variables being made.
+_OWN_SCOPE = 50
+
 
 def _function(graph: tf.Graph, name: str) -> Any:
     """Under a persistent tape, a branch is defined further out than the op that runs it."""
@@ -79,6 +82,18 @@ def will_finish(graph: tf.Graph) -> bool:
     """Whether the graph is a function that is being traced, with its effects put in order."""
     is_ordered = graph.building_function and graph._add_control_dependencies
     return bool(is_ordered and not is_finished(graph))
+
+
+def new_initializers(graph: tf.Graph) -> Sequence[tuple[tf.Variable, tf.Tensor]]:
+    """The variables that the innermost `tf.function` has made, with their first values.
+
+    Ask while it is being traced. The answer grows until the trace ends.
+    """
+    own = [creator for priority, creator in graph._variable_creator_stack if priority == _OWN_SCOPE]
+    if not own or own[-1].__name__ == "invalid_creator_scope":
+        return []
+    found = inspect.getclosurevars(own[-1]).nonlocals["add_initializers_to"]
+    return [] if found is None else found
 
 
 def is_finished(graph: tf.Graph) -> bool:

@@ -110,6 +110,22 @@ def test_a_step_that_only_the_rest_of_the_function_takes_over_its_budget_warns()
         plan_of(step)
 
 
+@pytest.mark.parametrize("runs", [False, True], ids=["a draft", "a first step"])
+def test_a_trace_that_makes_variables_counts_only_if_it_runs(runs, recwarn):
+    ws, state = weights(), []
+
+    def step(make_tape, x):
+        gradients = slopes(make_tape, lambda x: chain(x, ws), x, ws)
+        if not state:
+            state.append(tf.Variable(tf.tile(x if runs else tf.zeros(x.shape), [32, 1])))
+        return gradients
+
+    x = tf.constant(data())
+    tf.function(step, autograph=False)(lambda: msg.GradientTape(memory_budget="11MiB"), x)
+    assert ["floor" in str(warning.message) for warning in recwarn] == [True] * runs
+    check_budget(step, 11)
+
+
 OPTIMIZERS = {
     "adam": (lambda: keras.optimizers.Adam(epsilon=1e-3), 2.5),
     "momentum": (lambda: keras.optimizers.SGD(momentum=0.9, clipvalue=0.01), 2.5),
