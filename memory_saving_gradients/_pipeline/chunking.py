@@ -12,12 +12,12 @@ from .._analysis import costs, effects, recomputable
 from .._analysis.buffers import Key, key
 from .._analysis.checkpoints import Selection
 from .._analysis.chunks.axes import Axis, Rules
+from .._analysis.chunks.candidates import find_masks, like_weights, with_masks
 from .._analysis.chunks.regions import Regions, find_regions, spread, untransposed
 from .._analysis.chunks.sizes import Sizes
 from .._analysis.chunks.sizing import Measure, is_view, measure
 from .._analysis.extract import PIECES, Extraction
-from .._analysis.shapes import Shapes
-from .._analysis.step import ancestry, parents_first, walk_back
+from .._analysis.step import parents_first, walk_back
 from .._analysis.verdicts import ask_policy
 from .._analysis.xla import needs_data_gates
 from .._options import Options
@@ -46,8 +46,6 @@ _USED = 0.8
 # The shares of the hungriest loop's memory that are tried for the others, and what that may add.
 _GROWTH, _SAME_PEAK = (1, 0.7, 0.4), 1.1
 _MOST_TRIES = 4
-# No shape or list of axes is longer.
-_SHAPE_ELEMENTS = 8
 # tf.distribute unpacks its inputs in a cond.
 _FED = op_types.BRANCHES | {"IteratorGetNext", "OptionalGetValue", "Placeholder"}
 
@@ -169,7 +167,8 @@ class Chunking:
             if least is None or (tried and least > min(tried) and self._peak < before):
                 break
             tried.add(least)
-            if regions := self._find([t for t in self._tensors if size(t) >= least]):
+            large = [t for t in self._tensors if size(t) >= least]
+            if regions := self._find(with_masks(large, self._masks)):
                 yield regions
         axes = self._batch_axes()
         if axes and (regions := self._find([t for t in self._tensors if key(t) in axes], axes)):
@@ -234,12 +233,16 @@ class Chunking:
         verdicts = ask_policy(self._options.policy, step.forward, warn=False)
         kept = {op for op, verdict in verdicts.items() if verdict in recomputable.SAVED}
         kept.update(tensor.op for tensor in self._selection.tensors)
-        kept |= _like_weights(self._ops, step.gradients, self._rules.sizes.planned)
+        kept |= like_weights(self._ops, step.gradients, self._rules.sizes.planned)
         ops = (op for op in self._ops if op in own and op not in kept)
         # A view of an input takes no memory.
         return [
             t for op in ops for t in op.outputs if effects.viewed(t).op.type not in op_types.SOURCES
         ]
+
+    @cached_property
+    def _masks(self) -> set[Key]:
+        return find_masks(self._tensors, self._rules.sizes.planned, 2 * self._least)
 
     def _measures(self, regions: Regions) -> list[Measure]:
         shapes, is_compiled = self._rules.sizes.planned, self._extraction.problem.is_serial
@@ -311,30 +314,6 @@ class Chunking:
                     ops[at], inputs=inputs, scratch=scratch + sums, pieces=PIECES, in_place=False
                 )
         return replace(extraction, problem=replace(problem, ops=tuple(ops), sizes=tuple(sizes)))
-
-
-def _like_weights(
-    ops: Sequence[tf.Operation], gradients: Sequence[tf.Tensor], shapes: Shapes
-) -> set[tf.Operation]:
-    """What is made of weights alone, and their gradients from where they are summed to the end."""
-    found = {op for op in ops if op.type == "ReadVariableOp" and op.outputs[0].shape.rank}
-    sums = [tensor for tensor in gradients if tensor.op in shapes]
-    counts = {shapes.elements(op.outputs[0]) for op in found}
-    sums = [tensor for tensor in sums if shapes.elements(tensor) in counts]
-    for tensor in sums:
-        is_new = tensor.op not in found
-        found.add(tensor.op)
-        if is_new and tensor.op.type not in op_types.PRODUCTS:
-            alike = (t for t in tensor.op.inputs if shapes.elements(t) == shapes.elements(tensor))
-            sums += [t for t in alike if t.op not in found]
-    needed = ancestry(gradients)
-    for op in ops:
-        large = [tensor for tensor in op.inputs if shapes.elements(tensor) > _SHAPE_ELEMENTS]
-        is_sized_so = all(shapes.elements(tensor) in counts for tensor in op.outputs)
-        is_update = op not in needed and all(t.op in found or t.op not in needed for t in large)
-        if is_sized_so and (is_update or (large and all(t.op in found for t in large))):
-            found.add(op)
-    return found
 
 
 def _balanced(rows: int, length: int) -> int:

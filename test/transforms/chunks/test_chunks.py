@@ -45,6 +45,21 @@ def test_attention_written_by_hand_saves_at_a_length_that_does_not_divide(is_ope
     assert "ops chunked, in 2 loops" in str(msg.last_plan())
 
 
+def test_each_layers_causal_mask_is_made_in_its_chunks():
+    def step(gradients, x, w, present):
+        for layer in range(3):
+            places = tf.range(2048.0)
+            mask = tf.minimum(tf.cast(places[:, None] + layer >= places, tf.int32), present) > 0
+            q = tf.transpose(tf.reshape(x @ w, (2048, 4, 2)), (1, 0, 2))
+            weights = tf.nn.softmax(tf.where(mask, tf.matmul(q, q, transpose_b=True), -1e9))
+            x += tf.reshape(tf.transpose(weights @ q, (1, 0, 2)), x.shape)
+        return gradients(loss_of(x), w)
+
+    _, peak = check(step, normal(2048, 8), normal(8, 8, seed=1) / 4, np.ones(2048, "i4"), saves=12)
+    # Kept, the masks would take 12 MiB, and each is made from 32 MiB of integers.
+    assert peak <= msg.last_plan().peak_bytes < 20 * MIB
+
+
 def test_a_language_model_saves_far_below_what_recomputation_can():
     keras.utils.set_random_seed(0)
     work = models.workload(models.gpt(1, LENGTH, 32, words=WORDS), 1)

@@ -1,0 +1,62 @@
+"""Which tensors are chunked, or left whole, for another reason than their size."""
+
+from collections.abc import Container, Sequence
+
+import tensorflow as tf
+
+from ..._tensorflow import op_types
+from ..buffers import Key, key
+from ..shapes import Shapes
+from ..step import ancestry
+
+# No shape or list of axes is longer.
+_SHAPE_ELEMENTS = 8
+# A mask has at least this many times the entries of the positions and flags that it is made from.
+_SPREAD = 16
+
+
+def find_masks(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> set[Key]:
+    """The flags and integers that are spread out from small tensors. Inputs must come first."""
+    masks: set[Key] = set()
+    for tensor in tensors:
+        is_discrete = tensor.dtype == tf.bool or tensor.dtype.is_integer
+        if is_discrete and shapes.bytes(tensor) >= least_bytes:
+            small = shapes.elements(tensor) // _SPREAD
+            if all(key(t) in masks or shapes.elements(t) <= small for t in tensor.op.inputs):
+                masks.add(key(tensor))
+    return masks
+
+
+def with_masks(large: Sequence[tf.Tensor], masks: Container[Key]) -> list[tf.Tensor]:
+    """A causal mask is small beside its scores, but every layer would keep one."""
+    found, seen = list(large), set(map(key, large))
+    for tensor in found:
+        for source in tensor.op.inputs:
+            if key(source) in masks and key(source) not in seen:
+                seen.add(key(source))
+                found.append(source)
+    return found
+
+
+def like_weights(
+    ops: Sequence[tf.Operation], gradients: Sequence[tf.Tensor], shapes: Shapes
+) -> set[tf.Operation]:
+    """What is made of weights alone, and their gradients from where they are summed to the end."""
+    found = {op for op in ops if op.type == "ReadVariableOp" and op.outputs[0].shape.rank}
+    sums = [tensor for tensor in gradients if tensor.op in shapes]
+    counts = {shapes.elements(op.outputs[0]) for op in found}
+    sums = [tensor for tensor in sums if shapes.elements(tensor) in counts]
+    for tensor in sums:
+        is_new = tensor.op not in found
+        found.add(tensor.op)
+        if is_new and tensor.op.type not in op_types.PRODUCTS:
+            alike = (t for t in tensor.op.inputs if shapes.elements(t) == shapes.elements(tensor))
+            sums += [t for t in alike if t.op not in found]
+    needed = ancestry(gradients)
+    for op in ops:
+        large = [tensor for tensor in op.inputs if shapes.elements(tensor) > _SHAPE_ELEMENTS]
+        is_sized_so = all(shapes.elements(tensor) in counts for tensor in op.outputs)
+        is_update = op not in needed and all(t.op in found or t.op not in needed for t in large)
+        if is_sized_so and (is_update or (large and all(t.op in found for t in large))):
+            found.add(op)
+    return found
