@@ -112,12 +112,12 @@ def choose(
 def note_poor_marks(choice: Choice, unmarked: Extraction, selection: Selection) -> None:
     """Any mark in the model, even a library's stray one, turns the default's own choice off."""
     chosen = choice.schedule
-    lowest = ordering.schedule(search.lowest_peak(unmarked.problem), 0).peak
+    lowest = ordering.schedule(search.rough_lowest_peak(unmarked.problem), 0).peak
     if chosen.peak <= _POOR_MARKS * lowest:
         return
     choice.complaints.append(
         f"The default follows the marks, such as {selection.tensors[0].name!r}, which leave a peak "
-        f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs '
+        f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs about '
         f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
     )
 

@@ -14,6 +14,8 @@ from .simulator import Trace, simulate
 _NEARBY = 12
 # One tensor is traded for at most this many. More were rarely needed on random chains.
 _TRADED = 3
+# A random search ends after this many tries that found no better plan.
+_PATIENCE = 300
 # Seconds added to every price, so that an op that is free to move still has a weight.
 _NO_TIME = 1e-12
 
@@ -37,6 +39,7 @@ class Frontier:
         self.ceiling = float("inf")
         """Plans that peak this high or higher are not remembered."""
         self._seen = set(seen)
+        self._fruitless = 0
 
     def copy(self) -> "Frontier":
         return Frontier(self.problem, self.points, self._seen)
@@ -46,7 +49,9 @@ class Frontier:
         self._seen.add(drops.tobytes())
         at = bisect_right(self.points, trace.peak, key=lambda point: point.peak)
         beaten = at > 0 and self.points[at - 1].price <= trace.price
+        self._fruitless += 1
         if not beaten and trace.peak < self.ceiling:
+            self._fruitless = 0
             self.points = [
                 *(point for point in self.points[:at] if point.peak < trace.peak),
                 Point(trace.peak, trace.price, drops),
@@ -78,6 +83,8 @@ class Frontier:
         generator = np.random.default_rng(0)
         while effort > 0:
             point = next((p for p in self.points if p.drops.tobytes() not in done), None)
+            if point is None and self._fruitless > _PATIENCE:
+                return
             if point is None:
                 # A local optimum. Jump further off, by a fixed seed.
                 free = np.flatnonzero(self.problem.most > self.problem.least)
@@ -103,7 +110,8 @@ class Frontier:
             weights = dearness[ops] ** power
             return int(generator.choice(ops, p=weights / weights.sum()))
 
-        while effort > 0:
+        self._fruitless = 0
+        while effort > 0 and self._fruitless <= _PATIENCE:
             # Tight budgets leave the most to gain, so they are drawn most.
             point = self.points[int(len(self.points) * generator.random() ** 2)]
             trace = simulate(problem, point.drops)

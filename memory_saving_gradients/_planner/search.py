@@ -39,6 +39,11 @@ def lowest_peak(problem: Problem) -> Trace:
     return _cheapest(frontier, frontier.points[0].peak * _TOLERANCE)
 
 
+def rough_lowest_peak(problem: Problem) -> Trace:
+    """The same without the last few percent, which take a small graph most of the time."""
+    return _cheapest(_Search(problem, most_polish=0).frontier, 0)
+
+
 def within_budget(problem: Problem, budget: float) -> Trace:
     """The cheapest plan that fits, or else the one with the lowest peak.
 
@@ -73,14 +78,14 @@ def _cheapest(frontier: Frontier, budget: float) -> Trace:
 class _Search:
     """Seeds a frontier from the chain's dynamic programme, and polishes it."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, most_polish: int = 1500) -> None:
         self.frontier = Frontier(problem)
         self._problem = problem
         # A try takes time in proportion to the ops. These counts keep planning a large graph
         # linear, and below the time that TensorFlow takes to differentiate it.
         size = max(len(problem.ops), 1)
         self._effort = max(8, 50_000 // size)
-        polish = min(4_000_000 // size**2, 1500)
+        polish = min(4_000_000 // size**2, most_polish)
         self._blockings: list[list[Block]] = []
         # A few free ops have only so many plans.
         polish = min(polish, 2 << min(int((problem.most > problem.least).sum()), 10))
