@@ -20,6 +20,9 @@ from .limits import Limit
 _SAFETY = 0.93
 # In the audit, the many small tensors that loops keep took up to a sixth more than their bytes.
 _SAFETY_WITH_LOOPS = 0.83
+# A small tensor cut from a free block leaves the rest to be handed whole to one of half its size.
+# Beyond the margin above, that has cost a step this many of its largest tensors.
+_ROUNDED_BLOCKS = 2
 # In the audit, rounding took at most this much more of a budget in bytes.
 _MOST_ROUNDING = 0.11
 # A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
@@ -75,8 +78,9 @@ def choose(
         if (plain.peak if limit.is_share else plain.worst / safety) <= limit.bytes and not forced:
             note = "Nothing is recomputed: the plain step fits the budget."
             return Choice(plain, [note] if plain.peak >= stock_peak else [])
-        # A few large tensors may each be handed a block of nearly twice their size.
-        rounding = min(max(problem.sizes, default=0) / 2, _MOST_ROUNDING * limit.bytes)
+        rounding = min(
+            _ROUNDED_BLOCKS * max(problem.sizes, default=0), _MOST_ROUNDING * limit.bytes
+        )
         is_exact = limit.is_share or problem.is_serial or not problem.is_rounded
         aim = limit.bytes * safety - (0 if is_exact else rounding)
         choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))

@@ -126,32 +126,44 @@ def test_a_trace_that_makes_variables_counts_only_if_it_runs(runs, recwarn):
     check_budget(step, 11)
 
 
-OPTIMIZERS = {
-    "adam": (lambda: keras.optimizers.Adam(epsilon=1e-3), 2.5),
-    "momentum": (lambda: keras.optimizers.SGD(momentum=0.9, clipvalue=0.01), 2.5),
-    # These need every gradient before any update, so they can only be no worse.
-    "clipping": (lambda: keras.optimizers.SGD(global_clipnorm=0.1), 0.95),
-    "loss scaling": (lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), 0.95),
-    "accumulation": (lambda: keras.optimizers.SGD(gradient_accumulation_steps=2), 0.95),
-}
-
-
-@pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_a_weights_gradient_is_freed_by_its_update_where_the_optimizer_allows(kind):
-    (optimizer, saves), x, results = OPTIMIZERS[kind], tf.tile(data(128), [1, 16]), []
+def check_optimizer(optimizer, depth, x, saves):
+    results, width = [], x.shape[1]
     for switch in (msg.disable, msg.enable):
         keras.utils.set_random_seed(0)
         # These keep the activations' size through GELU.
         start = keras.initializers.VarianceScaling(2.0, distribution="uniform")
-        layers = [
-            keras.layers.Dense(512, "gelu", False, start) for _ in range(24 if saves > 1 else 8)
-        ]
-        model = switch(keras.Sequential([keras.Input((512,)), *layers]))
+        layers = [keras.layers.Dense(width, "gelu", False, start) for _ in range(depth)]
+        model = switch(keras.Sequential([keras.Input((width,)), *layers]))
         model.compile(optimizer(), "mse")
         peak = least_memory(lambda model=model: model.train_on_batch(x, x))
         results.append((peak, model.get_weights()))
     assert_same(results[1][1], results[0][1])
     assert results[0][0] >= saves * results[1][0]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.Adam(epsilon=1e-3),
+        lambda: keras.optimizers.SGD(momentum=0.9, clipvalue=0.01),
+    ],
+    ids=["adam", "momentum"],
+)
+def test_a_weights_gradient_is_freed_by_its_update(optimizer):
+    check_optimizer(optimizer, 24, tf.tile(data(128), [1, 16]), saves=2.5)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.SGD(global_clipnorm=0.1),
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()),
+        lambda: keras.optimizers.SGD(gradient_accumulation_steps=2),
+    ],
+    ids=["clipping", "loss scaling", "accumulation"],
+)
+def test_an_optimizer_that_needs_every_gradient_first_still_saves_activations(optimizer):
+    check_optimizer(optimizer, 12, tf.tile(data(), [1, 2]), saves=2)
 
 
 def test_a_metric_is_inside_the_budget_and_is_named():
