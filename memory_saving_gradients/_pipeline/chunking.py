@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,7 +41,9 @@ _OVERHEAD = 0.15
 # Where recomputation alone fits, chunks must save this share of the step's time.
 _QUICKER = 0.03
 # The shares of a limit that are tried for one loop, where the rest of the step must recompute too.
-_ROOMS = (0.25, 0.05)
+# A loop's sums alone may fill such a share, so each comes with the most that efficient chunks may
+# be divided by. A row at a time is hundreds of times slower, for next to no memory.
+_ROOMS = ((0.25, 1), (0.05, 1), (0.05, 4), (0.05, 32), (0.05, sys.maxsize))
 # The allocator's rounding and the plan's own margin take the rest of a limit.
 _USED = 0.8
 # The shares of the hungriest loop's memory that are tried for the others, and what that may add.
@@ -138,13 +141,7 @@ class Chunking:
             measures = self._measures(regions)
             bare = self._estimate(regions, [(1, 0, 0.0)] * len(measures)).problem
             left = _USED * limit - simulate(bare, bare.least).peak
-            roomy = (
-                [left]
-                if all(m.rows_within(left) >= self._efficient(m) / 2 for m in measures)
-                else []
-            )
-            for room in (*roomy, *(share * limit for share in _ROOMS)):
-                rows = [_balanced(m.rows_within(room), m.length) for m in measures]
+            for rows in self._ever_smaller(measures, left, limit):
                 proposal = self._propose(
                     regions, measures, rows, trial.seconds if trial.fits else math.inf
                 )
@@ -156,6 +153,24 @@ class Chunking:
             if best and not self._is_finished:
                 break
         return best
+
+    def _ever_smaller(
+        self, measures: list[Measure], left: float, limit: float
+    ) -> Iterator[list[int]]:
+        """Each loop's rows in a chunk, from the quickest to the leanest."""
+        efficient = list(map(self._efficient, measures))
+        roomy = [m.rows_within(left) for m in measures]
+        if all(2 * n >= least for n, least in zip(roomy, efficient, strict=True)):
+            yield [_balanced(n, m.length) for m, n in zip(measures, roomy, strict=True)]
+        last = None
+        for share, shrink in _ROOMS:
+            rows = [
+                _balanced(max(m.rows_within(share * limit), least // shrink), m.length)
+                for m, least in zip(measures, efficient, strict=True)
+            ]
+            if rows != last:
+                yield rows
+            last = rows
 
     def _candidates(self) -> Iterator[Regions]:
         """Ever more of the largest tensors, as the peak falls. Then the batch of a whole model."""
