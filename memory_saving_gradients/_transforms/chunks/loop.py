@@ -57,7 +57,7 @@ class ChunkLoop:
                     )
                     continue
                 # The gradient of a broadcast also sums over whatever has size 1 at run time.
-                part = tf.reshape(tf.cast(part, result.dtype), tf.shape(result))
+                part = tf.reshape(tf.cast(part, result.dtype), self._dims[key(tensor)])
                 if split.op.type == "Mean":
                     part *= tf.cast(count, part.dtype) / tf.cast(length, part.dtype)
                 following.append(tf.ensure_shape(result + part, result.shape))
@@ -66,7 +66,7 @@ class ChunkLoop:
         start = [
             loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
             if split.outputs[at]
-            else tf.zeros(self._dims[key(tensor)], _wide(tensor.dtype))
+            else self._empty_sum(tensor)
             for split, at, tensor in exits
         ]
         # Or the first chunk would start on some of the entries, beside an earlier loop.
@@ -75,8 +75,14 @@ class ChunkLoop:
         made = [tensor for tensor in entries if tensor.op.type not in op_types.SOURCES]
         with tf.control_dependencies(list(map(graph.capture, made))):
             first = tf.constant(0)
+        start.insert(0, first)
+        shapes = [t.shape if self._is_compiled() else [None] * t.shape.rank for t in start]
         results = loops.loop(
-            lambda index, *_: index < trips, iteration, [first, *start], most=trips
+            lambda index, *_: index < trips,
+            iteration,
+            start,
+            list(map(tf.TensorShape, shapes)),
+            trips,
         )
         return [
             self._joined(result, tensor, axis)
@@ -84,6 +90,14 @@ class ChunkLoop:
             else tf.cast(result, tensor.dtype)
             for (split, at, tensor), result in zip(exits, results[1:], strict=True)
         ]
+
+    def _empty_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        """One zero, which the first term broadcasts, unless XLA needs the sum's own shape.
+
+        Grappler would make whole zeros a constant, which holds its memory between steps too.
+        """
+        dims = self._dims[key(tensor)]
+        return tf.zeros(dims if self._is_compiled() else [1] * len(dims), _wide(tensor.dtype))
 
     @staticmethod
     def _is_compiled() -> bool:

@@ -1,10 +1,12 @@
 """Large tensors are computed in chunks, with the same results."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import least_memory, working_memory
+from allocator import in_use, least_memory, working_memory
 from support import assert_same, check, check_workload, loss_of, plan_of, script
 
 import memory_saving_gradients as msg
@@ -65,6 +67,27 @@ def test_a_language_model_saves_far_below_what_recomputation_can():
     work = models.workload(models.gpt(1, LENGTH, 32, words=WORDS), 1)
     _, peak = check_workload(work, saves=4)
     assert peak < LENGTH * WORDS * 4
+
+
+def classifying(gradients, x, table):
+    return gradients(models.cross_entropy(tf.range(x.shape[0]), x @ table), table)
+
+
+def test_a_loops_sums_hold_no_memory_between_steps():
+    x, table = normal(2048, 128), normal(128, WORDS, seed=1) / 8
+    check(classifying, x, table, saves=2)
+    assert "ops chunked" in str(msg.last_plan())
+    step = tf.function(lambda *xs: classifying(msg.gradients, *xs), autograph=False)
+    before = in_use()
+    step(x, table)
+    assert in_use() - before < MIB  # The table's gradient has 4 MiB.
+
+
+def test_a_budget_that_the_sums_nearly_fill_is_not_met_a_row_at_a_time():
+    x, table = normal(2048, 128), normal(128, WORDS, seed=1) / 8
+    _, peak = check(classifying, x, table, memory_budget="15MiB", saves=4)
+    rows = int(re.search(r"(\d+) of 2048 rows", str(msg.last_plan()))[1])
+    assert peak <= 15 * MIB and rows >= 8
 
 
 class Tied(keras.Model):
