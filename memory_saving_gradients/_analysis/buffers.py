@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import bodies, effects
+from .constants import folded_ops
 from .fusion import Fusion
 from .shapes import Shapes
 from .step import Step
@@ -32,12 +33,13 @@ class Buffers:
         """The outputs of loops that are their inputs unchanged, each with its buffer's owner."""
         self.sizes: dict[Key, int] = {}
         """The bytes of each buffer that the step allocates."""
+        folded = set(folded_ops(step))
         for op in (*step.forward, *step.backward):
             if self._is_view(op):
                 self._bases[op] = self.base(op.inputs[0])
             elif fusion and (source := fusion.source(op, self.base)) is not None:
                 self._bases[op] = source
-            elif op.type not in op_types.SOURCES:
+            elif op.type not in op_types.SOURCES and op not in folded:
                 (body,) = bodies.bodies_of(op) if op.type in op_types.LOOPS else (None,)
                 for index, tensor in enumerate(op.outputs):
                     if body and bodies.is_invariant(body, index):

@@ -5,25 +5,24 @@ plans hold with Grappler off as well.
 """
 
 from collections import Counter
-from collections.abc import Hashable
 from dataclasses import replace
-
-import tensorflow as tf
 
 from .._planner.problem import Op, Problem
 from .._tensorflow import op_types
 from . import recomputable
+from .constants import firsts
 from .extract import Extraction
-
-_PASSED_THROUGH = ("Identity", "PreventGradient", "StopGradient")
-# Constants of more elements are taken to differ, which spares copying them.
-_LARGEST_COMPARED = 1024
 
 
 def folded(extraction: Extraction) -> Problem:
     """The problem with each repeated forward op merged into its first, and no filled constants."""
     stand_ins: dict[int, tuple[int, ...]] = {}
-    for op, first in _firsts(extraction).items():
+    pure = [
+        op
+        for op in extraction.step.forward
+        if op.type == "Const" or not (op.type in op_types.SOURCES or recomputable.obstacle(op))
+    ]
+    for op, first in firsts(pure).items():
         is_constant = op.type == "Fill" and all(t.op.type == "Const" for t in op.inputs)
         for index in range(len(op.outputs)):
             if (number := extraction.numbers.get((op, index))) is not None:
@@ -55,28 +54,3 @@ def _scaled_early(extraction: Extraction) -> list[Op]:
         if op.is_regrouped and op.outputs
         if any(t in problem.saved and readers[t] > 1 for t in op.inputs)
     ]
-
-
-def _firsts(extraction: Extraction) -> dict[tf.Operation, tf.Operation]:
-    """For each pure forward op, the first that computes the same."""
-    firsts: dict[tf.Operation, tf.Operation] = {}
-    seen: dict[Hashable, tf.Operation] = {}
-
-    def value(tensor: tf.Tensor) -> Hashable:
-        while tensor.op.type in _PASSED_THROUGH:
-            tensor = tensor.op.inputs[0]
-        return firsts.get(tensor.op, tensor.op), tensor.value_index
-
-    for op in extraction.step.forward:
-        if op.type == "Const":
-            is_compared = extraction.shapes.elements(op.outputs[0]) <= _LARGEST_COMPARED
-        else:
-            is_compared = op.type not in op_types.SOURCES and not recomputable.obstacle(op)
-        if is_compared:
-            definition = op.node_def
-            definition.ClearField("name")
-            definition.ClearField("input")
-            kind = definition.SerializeToString(deterministic=True)
-            signature = kind, tuple(map(value, op.inputs)), frozenset(op.control_inputs)
-            firsts[op] = seen.setdefault(signature, op)
-    return firsts

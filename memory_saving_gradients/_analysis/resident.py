@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import costs
+from .constants import held_constants, static_bytes
 from .shapes import Shapes
 from .step import Step, ancestry
 
@@ -19,6 +20,7 @@ class Resident:
     state: int = 0
     """The others: mostly the optimizer's."""
     inputs: int = 0
+    """With the constants that TensorFlow folds."""
 
     @property
     def total(self) -> int:
@@ -38,20 +40,18 @@ def resident(step: Step, shapes: Shapes) -> dict[str, Resident]:
         if tensor.dtype == tf.resource:
             size = graphs.bytes_behind(tensor)
         else:
-            size = shapes.bytes(tensor) if op in shapes else _static_bytes(tensor)
+            size = shapes.bytes(tensor) if op in shapes else static_bytes(tensor)
         if not is_variable:
             device.inputs += size
         elif op in read:
             device.weights += size
         else:
             device.state += size
+    for tensor in held_constants(step):
+        devices[costs.device_name(tensor.op.device)].inputs += static_bytes(tensor)
     return dict(devices)
 
 
 def _sources(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
     kinds = op_types.SOURCES - {"Const", "HostConst", "PlaceholderWithDefault", "ReadVariableOp"}
     return [op for op in ops if op.type in kinds]
-
-
-def _static_bytes(tensor: tf.Tensor) -> int:
-    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)

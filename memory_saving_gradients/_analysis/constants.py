@@ -1,0 +1,87 @@
+"""The forward ops that TensorFlow runs once, before the first step, and then holds the results of.
+
+Rotary tables and causal masks of a fixed length are such. Left alone, those that are alike become
+one. A gate or a copy would make each a constant of its own, which no plan could free.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import tensorflow as tf
+
+from .._tensorflow import op_types
+from . import effects
+from .contents import OPAQUE
+from .step import Step, parents
+from .xla import needs_data_gates
+
+# TensorFlow's default for `max_folded_constant_in_bytes`.
+_LARGEST_FOLDED = 10 * 2**20
+# Constants of more elements are taken to differ, which spares copying them.
+_LARGEST_COMPARED = 1024
+_PASSED_THROUGH = ("Identity", "PreventGradient", "StopGradient")
+
+
+def folded_ops(step: Step) -> list[tf.Operation]:
+    """Inputs come first."""
+    if needs_data_gates(step.graph):
+        return []
+    fixed: dict[tf.Operation, None] = {}
+    for op in step.forward:
+        if op.type == "Const" or (
+            op.inputs and all(parent in fixed for parent in parents(op)) and _is_plain(op)
+        ):
+            fixed[op] = None
+    # A result that is too large is made in every step, and so are the large ones that lead to it.
+    for op in reversed(list(fixed)):
+        large = (tensor for tensor in op.outputs if static_bytes(tensor) > _LARGEST_FOLDED)
+        if any(reader not in fixed for tensor in large for reader in tensor.consumers()):
+            del fixed[op]
+    return list(fixed)
+
+
+def held_constants(step: Step) -> list[tf.Tensor]:
+    """One of each folded result that the rest of the step reads."""
+    folded = firsts(folded_ops(step))
+    read = {
+        (folded[op], tensor.value_index): None
+        for op in folded
+        for tensor in op.outputs
+        if op.type != "Const" and any(reader not in folded for reader in tensor.consumers())
+    }
+    return [op.outputs[index] for op, index in read]
+
+
+def firsts(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
+    """For each of these pure ops, the first that computes the same. Inputs must come first."""
+    found: dict[tf.Operation, tf.Operation] = {}
+    seen: dict[Hashable, tf.Operation] = {}
+
+    def value(tensor: tf.Tensor) -> Hashable:
+        while tensor.op.type in _PASSED_THROUGH:
+            tensor = tensor.op.inputs[0]
+        return found.get(tensor.op, tensor.op), tensor.value_index
+
+    for op in ops:
+        if op.type == "Const" and (op.outputs[0].shape.num_elements() or 0) > _LARGEST_COMPARED:
+            found[op] = op
+            continue
+        definition = op.node_def
+        definition.ClearField("name")
+        definition.ClearField("input")
+        kind = definition.SerializeToString(deterministic=True)
+        signature = kind, tuple(map(value, op.inputs)), frozenset(op.control_inputs)
+        found[op] = seen.setdefault(signature, op)
+    return found
+
+
+def static_bytes(tensor: tf.Tensor) -> int:
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
+
+
+def _is_plain(op: tf.Operation) -> bool:
+    return (
+        op.type not in OPAQUE | op_types.SOURCES
+        and not effects.is_stateful(op.type)
+        and effects.is_orderable(op)
+        and all(effects.is_data(t.dtype) and t.shape.is_fully_defined() for t in op.outputs)
+    )
