@@ -17,6 +17,7 @@ from .._analysis.chunks.candidates import find_masks, like_weights, with_masks
 from .._analysis.chunks.regions import Regions, find_regions, spread, untransposed
 from .._analysis.chunks.sizes import Sizes
 from .._analysis.chunks.sizing import Measure, is_view, measure
+from .._analysis.constants import folded_ops
 from .._analysis.extract import PIECES, Extraction
 from .._analysis.step import parents_first, walk_back
 from .._analysis.verdicts import ask_policy
@@ -100,6 +101,12 @@ class Chunking:
         if limit and limit.bytes:
             return self._within(base, limit.bytes, _QUICKER * total)
         forward = sum(op.cost for op in problem.ops[: problem.forward] if not op.early)
+        # A loop makes its part of a large constant anew, so that counts as the forward pass's work.
+        forward += sum(
+            self._price(op)
+            for op in folded_ops(step)
+            if op.inputs and any(size(tensor) >= self._least for tensor in op.outputs)
+        )
         allowed = math.inf if limit else max(base.seconds, _FORWARD_PASSES * forward)
         best, self._peak = None, base.peak
         for regions in self._candidates():
