@@ -15,11 +15,11 @@ MATRICES = [RNG.normal(size=(WIDTH, WIDTH)).astype("f4") / 4 for _ in range(3)]
 class World:
     """What a forward pass reads besides its input. Each side of a comparison gets its own."""
 
-    def __init__(self, wrap=lambda block: block):
+    def __init__(self, wrap=lambda block: block, dtype="float32"):
         self.wrap, self.scale, self.flag = wrap, 1.0, None
         self.rng = np.random.default_rng(1)
-        self.weights = [tf.Variable(matrix) for matrix in MATRICES]
-        self.counter = tf.Variable(0.0, trainable=False)
+        self.weights = [tf.Variable(matrix.astype(dtype)) for matrix in MATRICES]
+        self.counter = tf.Variable(0.0, trainable=False, dtype=dtype)
         self.call = traced(lambda a, b: tf.sin(a @ self.weights[0]) * tf.cos(b))
         self.looping_call = traced(lambda a, b: tf.tanh(loop(tf.sin(a), b @ self.weights[1])))
 
@@ -86,9 +86,11 @@ SMOOTH = {
     "halves": halves,
     "view": lambda _, a, b, w: tf.reshape(tf.sin(tf.reshape(a, [-1])), tf.shape(a)),
     "centre": lambda _, a, b, w: a - tf.reduce_mean(a * b, axis=0),
-    "double": lambda _, a, b, w: tf.cast(tf.sin(tf.cast(a, tf.float64)), tf.float32),
+    "double": lambda _, a, b, w: tf.cast(tf.sin(tf.cast(a, tf.float64)), a.dtype),
     "stop": lambda _, a, b, w: a * tf.stop_gradient(tf.cos(b)),
-    "stateless": lambda _, a, b, w: a + tf.sin(b) * tf.random.stateless_normal(tf.shape(a), [1, 2]),
+    "stateless": lambda _, a, b, w: (
+        a + tf.sin(b) * tf.random.stateless_normal(tf.shape(a), [1, 2], dtype=a.dtype)
+    ),
     "python": lambda world, a, b, w: tf.sin(a * world.scale + world.rng.random()),
     "max": less_its_maximum,
     "region": lambda world, a, b, w: world.wrap(lambda a: tf.sin(tf.tanh(a @ w) + b))(a),

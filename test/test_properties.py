@@ -64,13 +64,13 @@ def examples(share):
     )
 
 
-def agree(graph, outcome, is_nudged=False):
+def agree(graph, outcome, is_nudged=False, takes_float64=False):
     """Compares `outcome(world, is_ours)` on both sides."""
 
-    def result(ours):
+    def result(ours, dtype="float32"):
         tf.random.set_seed(0)
         with nudged_copies() if is_nudged else contextlib.nullcontext():
-            return outcome(World(msg.checkpoint) if ours else World(), ours)
+            return outcome(World(msg.checkpoint, dtype) if ours else World(dtype=dtype), ours)
 
     stock, ours = result(False), result(True)
     tolerance = 2e-2 if any(kind in COARSE for kind, *_ in graph) else 1e-4
@@ -79,6 +79,10 @@ def agree(graph, outcome, is_nudged=False):
         with without_grappler():
             if gradient_error(unfused := result(False), stock) > tolerance:
                 stock, ours = unfused, result(True)
+    if gradient_error(ours, stock) > tolerance and takes_float64:
+        # Or so that stock's is itself 2% off the true one. Only then is float32 excused.
+        if gradient_error(stock, exact := result(False, "float64")) > tolerance:
+            stock, ours = exact, result(True, "float64")
     assert_same(ours, stock, tolerance)
 
 
@@ -252,6 +256,20 @@ def derivative(way, ours, fn, x, others=()):
     span=None,
     is_eager=False,
 )
+@example(  # Stock's result in float32 is mostly rounding.
+    graph=[
+        *[
+            ("max", 4, 1, False),
+            ("count", 4, 1, True),
+            ("stop", 1, 1, False),
+            ("centre", 2, 1, True),
+        ],
+        *[("count", 4, 1, True), ("add", 4, 1, True), ("gate", 1, 0, False)],
+    ],
+    ways=[("gradients", True)] * 3,
+    span=None,
+    is_eager=False,
+)
 @given(
     graph=graphs({*SMOOTH, "call", "count"}, most=8),
     ways=st.lists(
@@ -286,9 +304,9 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
             return loss_of(tf.sin(slopes[0] + 1)) * ROWS, *more
 
         step = partial(function, depth=len(ways))
-        return (step if is_eager else traced(step))(tf.constant(X))
+        return (step if is_eager else traced(step))(tf.constant(X, world.counter.dtype))
 
-    agree(graph, outcome)
+    agree(graph, outcome, takes_float64=True)
 
 
 @examples(0.15)
