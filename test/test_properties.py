@@ -81,7 +81,8 @@ def agree(graph, outcome, is_nudged=False, takes_float64=False):
                 stock, ours = unfused, result(True)
     if gradient_error(ours, stock) > tolerance and takes_float64:
         # Or so that stock's is itself 2% off the true one. Only then is float32 excused.
-        if gradient_error(stock, exact := result(False, "float64")) > tolerance:
+        exact = result(False, "float64")
+        if gradient_error(stock, exact) > tolerance:
             stock, ours = exact, result(True, "float64")
     assert_same(ours, stock, tolerance)
 
