@@ -305,7 +305,12 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
             return loss_of(tf.sin(slopes[0] + 1)) * ROWS, *more
 
         step = partial(function, depth=len(ways))
-        return (step if is_eager else traced(step))(tf.constant(X, world.counter.dtype))
+        try:
+            return (step if is_eager else traced(step))(tf.constant(X, world.counter.dtype))
+        except tf.errors.InternalError as error:
+            # Stock TensorFlow can fail so under a tape round two eager accumulators.
+            assume(ours or "too few gradients" not in error.message)
+            raise
 
     agree(graph, outcome, takes_float64=True)
 
