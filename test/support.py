@@ -13,6 +13,7 @@ from unittest import mock
 
 import forked
 import numpy as np
+import pytest
 import tensorflow as tf
 from allocator import least_memory, working_memory
 
@@ -29,6 +30,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
 NUDGE = 1 + 2**-22
+
+needs_numpy_2 = pytest.mark.skipif(
+    np.__version__ < "2", reason="Under NumPy 1, the newest Keras saves and quantises nothing."
+)
 
 
 def data(rows=ROWS, dtype=np.float32):

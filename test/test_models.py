@@ -23,11 +23,21 @@ def step_of(work, loss, gradients):
     return lambda: step(work.inputs, work.labels)
 
 
+def same_bytes(saves, plain, old_plain):
+    """The saving that allows us the same bytes, whichever of two plain peaks this TensorFlow has.
+
+    The `moments` of 2.16 keep no centred input, so batch normalisation holds less in its plain step.
+    """
+    graph = tf.function(lambda: tf.nn.moments(tf.ones(2), [0])).get_concrete_function().graph
+    is_old = any(op.type == "SquaredDifference" for op in graph.get_operations())
+    return saves * old_plain / plain if is_old else saves
+
+
 @pytest.mark.parametrize(
     ("options", "saves"),
     [
-        ({"checkpoints": "memory"}, 2.7),
-        ({"checkpoints": "speed"}, 1.9),
+        ({"checkpoints": "memory"}, same_bytes(2.7, 250, 178)),
+        ({"checkpoints": "speed"}, same_bytes(1.9, 250, 178)),
         ({"memory_budget": 0.5}, 1.9),
     ],
     ids=["memory", "speed", "budget"],
@@ -112,7 +122,10 @@ def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():
 OTHERS = {
     "masked transformer": (lambda: models.by_name("gpt-4x4"), 3.0),
     "U-Net": (lambda: models.workload(models.unet(levels=3), 8), 1.9),
-    "nested U-Net": (lambda: models.workload(models.unet(levels=3, nested=True), 8), 1.9),
+    "nested U-Net": (
+        lambda: models.workload(models.unet(levels=3, nested=True), 8),
+        same_bytes(1.9, 321, 273),
+    ),
     "unrolled LSTM": (lambda: models.workload(models.unrolled_lstm(32, 64), 1024), 2.5),
     "DenseNet": (lambda: models.workload(models.densenet(), 32), 2.0),
     "VGG": (lambda: models.workload(models.vgg(), 64), 1.3),

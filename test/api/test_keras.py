@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from allocator import least_memory
-from support import ROWS, WIDTH, assert_same, data, script, without_grappler
+from support import ROWS, WIDTH, assert_same, data, needs_numpy_2, script, without_grappler
 
 import memory_saving_gradients as msg
 
@@ -251,7 +251,7 @@ def test_hints_may_name_the_models_inputs():
     assert "[7777, 32]" in str(msg.last_plan())
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="The newest Keras saves no model under NumPy 1.")
+@needs_numpy_2
 def test_saved_models_open_without_the_library(tmp_path):
     layers = stack(keras)[:3]
     model = keras.Sequential([keras.Input((WIDTH,)), msg.checkpoint(layers[0]), *layers[1:]])

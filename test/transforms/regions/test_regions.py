@@ -19,6 +19,7 @@ from support import (
     data,
     every,
     loss_of,
+    needs_numpy_2,
     session_step,
     v1_weights,
     weights,
@@ -358,7 +359,7 @@ class Scale(tf.Module):
         return chain(x * self.w, [tf.eye(WIDTH)] * 6)
 
 
-@pytest.mark.parametrize("kind", ["module", "layer"])
+@pytest.mark.parametrize("kind", ["module", pytest.param("layer", marks=needs_numpy_2)])
 def test_a_deep_copy_has_its_own_weights_and_still_saves(kind):
     original = Scale()
     if kind == "layer":
@@ -376,6 +377,7 @@ def test_a_deep_copy_has_its_own_weights_and_still_saves(kind):
     compare(step(unwrapped), step(msg.checkpoint))
 
 
+@needs_numpy_2
 def test_a_layer_that_is_quantised_after_wrapping_saves():
     layers = [keras.layers.Dense(WIDTH, "gelu") for _ in range(12)]
     wrapped = {unwrapped: layers, msg.checkpoint: [*map(msg.checkpoint, layers)]}
