@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from .._analysis import recomputable
 from .._analysis.checkpoints import Selection
@@ -9,6 +10,7 @@ from .._analysis.extract import Extraction, spared_bytes
 from .._options import Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
+from .._planner.problem import Problem
 from .._report.units import format_bytes
 from .._tensorflow import op_types
 from ..policies import _label
@@ -25,6 +27,12 @@ _SAFETY_WITH_LOOPS = 0.83
 _ROUNDED_BLOCKS = 2
 # In the audit, rounding took at most this much more of a budget in bytes.
 _MOST_ROUNDING = 0.11
+# Among like tensors that happens most. On a busy CPU, one step in fifty of a stack of them was
+# counted this many over its plan, which a budget of a few dozen feels.
+_LIKE_BLOCKS = 5
+_MOST_FOR_LIKE_BLOCKS = 0.25
+# Tensors under this share of the largest, such as statistics and shapes, are not typical.
+_SMALL = 1 / 16
 # A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
 _DISAPPOINTING = 0.9
 # A reason to keep tensors is named as the cause if they make up this share of the peak.
@@ -33,6 +41,7 @@ _MAIN_CAUSE = 1 / 3
 _POOR_MARKS = 1.5
 
 _V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
+_NEAR_FLOOR = "The limit is so near the floor that the allocator's rounding may pass it."
 
 BELOW_FLOOR = "is below this step's floor"
 
@@ -78,16 +87,14 @@ def choose(
         if (plain.peak if limit.is_share else plain.worst / safety) <= limit.bytes and not forced:
             note = "Nothing is recomputed: the plain step fits the budget."
             return Choice(plain, [note] if plain.peak >= stock_peak else [])
-        rounding = min(
-            _ROUNDED_BLOCKS * max(problem.sizes, default=0), _MOST_ROUNDING * limit.bytes
-        )
-        is_exact = limit.is_share or problem.is_serial or not problem.is_rounded
-        aim = limit.bytes * safety - (0 if is_exact else rounding)
+        aim = _aim(problem, limit, safety)
         choice = Choice(ordering.schedule(search.within_budget(problem, aim - problem.slack), aim))
         floor = choice.schedule.peak if forced else min(choice.schedule.peak, plain.peak)
         choice.is_tight = safety < _SAFETY and floor > limit.bytes * safety
         if floor > limit.bytes and not (limit.is_share and not limit.bytes):
             _report_floor(choice, limit, floor, stock_peak, extraction, selection, options)
+        elif aim < floor <= limit.bytes and problem.is_rounded and not problem.is_serial:
+            choice.notes.append(_NEAR_FLOOR)
     elif selection.is_automatic:
         choice = Choice(ordering.schedule(search.lowest_peak(problem), 0))
     elif selection.tensors:
@@ -124,6 +131,17 @@ def note_poor_marks(choice: Choice, unmarked: Extraction, selection: Selection) 
         f'of {format_bytes(chosen.peak)}. checkpoints="memory" ignores them, and needs about '
         f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
     )
+
+
+def _aim(problem: Problem, limit: Limit, safety: float) -> float:
+    """The planned peak that leaves the allocator room to round."""
+    aim, largest = limit.bytes * safety, max(problem.sizes, default=0)
+    if problem.is_serial or not problem.is_rounded or not largest:
+        return aim
+    if not limit.is_share:
+        aim -= min(_ROUNDED_BLOCKS * largest, _MOST_ROUNDING * limit.bytes)
+    typical = median_low(size for size in problem.sizes if size >= _SMALL * largest)
+    return min(aim, limit.bytes - min(_LIKE_BLOCKS * typical, _MOST_FOR_LIKE_BLOCKS * limit.bytes))
 
 
 def _why_not(extraction: Extraction, selection: Selection, chosen: Schedule) -> str:

@@ -4,7 +4,17 @@ import re
 
 import pytest
 import tensorflow as tf
-from support import ACTIVATION, chain_plan, check_chain, every, plan_of
+from support import (
+    ACTIVATION,
+    chain,
+    chain_plan,
+    check,
+    check_chain,
+    every,
+    loss_of,
+    plan_of,
+    weights,
+)
 
 import memory_saving_gradients as msg
 from memory_saving_gradients import CheckpointPolicy, policies
@@ -22,9 +32,19 @@ def recomputed(kind, plan=None):
     return [name for name in (plan or msg.last_plan()).recomputed if kind in name]
 
 
-@pytest.mark.parametrize("share", [0.75, 0.5, 0.25, 0.1])
+@pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
 def test_a_share_bounds_the_measured_peak(share):
     check_chain(wavy, memory_budget=share, saves=1 / (1.05 * share))
+    assert "so near the floor" not in str(msg.last_plan())
+
+
+def test_a_tenth_bounds_the_measured_peak_or_is_said_to_be_near_the_floor():
+    """At 36 layers a tenth is 1.5 tensors above the floor, and rounding has added up to three."""
+    assert "so near the floor" in str(chain_plan(wavy, memory_budget=0.1))
+    ws = weights(72)
+    step = lambda gradients, x: gradients(loss_of(chain(x, ws, wavy)), ws)  # noqa: E731
+    check(step, memory_budget=0.1, saves=1 / (1.05 * 0.1))
+    assert "so near the floor" not in str(msg.last_plan())
 
 
 @pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
