@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import tensorflow as tf
-from allocator import in_use
+from allocator import fill_holes, in_use
 from support import (
     ACTIVATION,
     ROWS,
@@ -33,6 +33,7 @@ def test_a_table_that_every_layer_makes_is_held_once_and_counted(setting):
         lambda gradients, x: gradients(loss_of(chain(x, ws, rotated)), ws), autograph=False
     )
     with setting():
+        _fillers = fill_holes()
         before = in_use()
         step(msg.gradients, x)
         assert in_use() - before < 3 * ACTIVATION
