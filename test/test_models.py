@@ -127,7 +127,7 @@ OTHERS = {
         same_bytes(1.9, 321, 273),
     ),
     "unrolled LSTM": (lambda: models.workload(models.unrolled_lstm(32, 64), 1024), 2.5),
-    "DenseNet": (lambda: models.workload(models.densenet(), 32), 2.0),
+    "DenseNet": (lambda: models.workload(models.densenet(), 32), same_bytes(2.0, 217, 168)),
     "VGG": (lambda: models.workload(models.vgg(), 64), 1.3),
 }
 
