@@ -26,8 +26,8 @@ vocabulary = {token: number for number, token in enumerate([*alphabet, "ne", *sp
 keras_hub.models.Llama3Tokenizer(vocabulary, ["n e"]).save_to_preset("small")
 keras_hub.models.Llama3Backbone(4096, 2, 4, 32, 64, 2).save_to_preset("small")
 
-def run(*flags):
-    sys.argv = ["", *DOCUMENTED, "--model=small", "--text=text.txt", "--steps=4", "--length=1024", "--learning-rate=0.02", *flags]
+def run(*flags, documented=DOCUMENTED):
+    sys.argv = ["", *documented, "--model=small", "--text=text.txt", "--steps=4", "--length=1024", "--learning-rate=0.02", *flags]
     with contextlib.suppress(SystemExit):
         runpy.run_module("finetune_llama", run_name="__main__")
 """
@@ -37,15 +37,18 @@ def test_it_learns_in_less_memory_saves_what_kerashub_loads_and_names_mistakes(t
     (tmp_path / "text.txt").write_text("One line saves memory.\n" * 80)
     runs = """
 run()
-run("--model=tuned-llama-1", "--lora-rank=2", "--device-memory=1GiB")
+run("--model=tuned-llama-1", "--lora-rank=2", documented=CAPPED)
 model = keras_hub.models.CausalLM.from_preset("tuned-llama-2")
 print("Loaded:", type(model).__name__)
 for mistake in ("--length=9999", "--model=.", "--output=small", "--device-memory=0.5", "--lora-rank=-1"):
     run(mistake)
 """
     (command,) = (c for c in manual_commands() if c.startswith("python examples/finetune_llama.py"))
-    runs = f"DOCUMENTED = {command.split()[2:]}{runs}"
-    done = python("-c", BEFORE + runs, cwd=tmp_path, fresh=True, PYTHONPATH=PATH)
+    start = "TF_CPU_BFC_MEM_LIMIT_IN_MB=3072 python examples/finetune_llama.py"
+    (capped,) = (c for c in manual_commands() if c.startswith(start))
+    flags = f"DOCUMENTED, CAPPED = {command.split()[2:]}, {capped.split()[3:]}"
+    # Without the cap itself: each run reserves all of it, which a process can do only once.
+    done = python("-c", flags + BEFORE + runs, cwd=tmp_path, fresh=True, PYTHONPATH=PATH)
     before, after, loaded, last = map(float, re.findall(r"Loss \w+: ([\d.]+)", done.stdout))
     assert last < loaded == after < 0.8 * before and "Loaded: Llama3CausalLM" in done.stdout
     ours, plain = map(float, re.findall(r"Measured peak: ([\d.]+)", done.stdout))
