@@ -250,9 +250,13 @@ def manual_commands():
     ]
 
 
+def manual_command(start):
+    (command,) = {command for command in manual_commands() if command.startswith(start)}
+    return command
+
+
 def documented(start, *flags, **kwargs):
     """Runs the manual's one command that starts so, with `flags` added to override its own."""
-    (command,) = {command for command in manual_commands() if command.startswith(start)}
-    settings, _, args = command.partition("python ")
+    settings, _, args = manual_command(start).partition("python ")
     variables = dict(setting.split("=") for setting in settings.split())
     return python(*shlex.split(args), *flags, **{**variables, **kwargs})

@@ -5,14 +5,13 @@ import re
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import ROOT, manual_commands, python
+from support import ROOT, manual_command, needs_numpy_2, python
 
 PACKAGES = Path(sys.prefix, "llm")
 pytestmark = [
     pytest.mark.skipif(not PACKAGES.exists(), reason="KerasHub is not installed."),
-    pytest.mark.skipif(np.__version__ < "2", reason="Keras saves no model under NumPy 1."),
+    needs_numpy_2,
 ]
 PATH = os.pathsep.join(map(str, (PACKAGES, ROOT / "examples", ROOT, ROOT / "test")))
 
@@ -43,9 +42,8 @@ print("Loaded:", type(model).__name__)
 for mistake in ("--length=9999", "--model=.", "--output=small", "--device-memory=0.5", "--lora-rank=-1"):
     run(mistake)
 """
-    (command,) = (c for c in manual_commands() if c.startswith("python examples/finetune_llama.py"))
-    start = "TF_CPU_BFC_MEM_LIMIT_IN_MB=3072 python examples/finetune_llama.py"
-    (capped,) = (c for c in manual_commands() if c.startswith(start))
+    command = manual_command("python examples/finetune_llama.py")
+    capped = manual_command("TF_CPU_BFC_MEM_LIMIT_IN_MB=3072 python examples/finetune_llama.py")
     flags = f"DOCUMENTED, CAPPED = {command.split()[2:]}, {capped.split()[3:]}"
     # Without the cap itself: each run reserves all of it, which a process can do only once.
     done = python("-c", flags + BEFORE + runs, cwd=tmp_path, fresh=True, PYTHONPATH=PATH)
