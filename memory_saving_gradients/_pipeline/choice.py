@@ -27,8 +27,8 @@ _SAFETY_WITH_LOOPS = 0.83
 _ROUNDED_BLOCKS = 2
 # In the audit, rounding took at most this much more of a budget in bytes.
 _MOST_ROUNDING = 0.11
-# Among like tensors that happens most. On a busy CPU, one step in fifty of a stack of them was
-# counted this many over its plan, which a budget of a few dozen feels.
+# Among like tensors that happens most. On a busy CPU, a rare step of a stack of them was counted
+# up to this many over its plan, which a budget of a few dozen feels.
 _LIKE_BLOCKS = 5
 _MOST_FOR_LIKE_BLOCKS = 0.25
 # Tensors under this share of the largest, such as statistics and shapes, are not typical.
