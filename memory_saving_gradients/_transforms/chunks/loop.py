@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._analysis import costs
 from ..._analysis.buffers import Key, key
 from ..._analysis.chunks.axes import Axis, Rules, Split
 from ..._analysis.chunks.labels import counted_value
@@ -14,6 +15,10 @@ from ..._tensorflow import control_flow, loops, op_types
 from ..copies import copy_op
 from .draws import draw_chunk
 from .shapes import Dims, WholeShapes
+
+# A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
+# times the result, swapping the operands and transposing the result was up to 3x quicker.
+_THIN = 4
 
 
 class ChunkLoop:
@@ -184,9 +189,13 @@ class ChunkLoop:
         op, axis = split.op, split.outputs[0]
         if op.type == "EnsureShape":
             return inputs
-        if any(turned := [key(tensor) in self._turned for tensor in operands(op)]):
-            flags = (op.get_attr("transpose_a"), op.get_attr("transpose_b"))
-            return [tf.matmul(*inputs, *(f != t for f, t in zip(flags, turned, strict=True)))]
+        if op.type == "MatMul":
+            turned = [key(tensor) in self._turned for tensor in operands(op)]
+            flags = op.get_attr("transpose_a") != turned[0], op.get_attr("transpose_b") != turned[1]
+            if flags[1] and self._is_thin(split):
+                return [tf.transpose(tf.matmul(*inputs[::-1], False, not flags[0]))]
+            if any(turned):
+                return [tf.matmul(*inputs, *flags)]
         at = 1 if op.type == "Tile" and not split.inputs[0] else op_types.SHAPED_BY.get(op.type)
         if at is not None and axis:
             inputs[at] = self._shrunk(op.inputs[at], inputs[at], axis, count)
@@ -206,6 +215,14 @@ class ChunkLoop:
             # The chunk's entries all have the value that the earlier chunks counted up in.
             outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)
         return outputs
+
+    def _is_thin(self, product: Split) -> bool:
+        """Whether it multiplies a few rows by a whole matrix, in a CPU's own kernel."""
+        op, planned = product.op, self._rules.sizes.planned
+        if product.inputs[1] or costs.is_gpu(op.device) or self._is_compiled():
+            return False
+        made = planned.elements(op.outputs[0]) * self._most / self._loop.length
+        return _THIN * made <= planned.elements(op.inputs[1])
 
     def _shrunk(self, original: tf.Tensor, shape: tf.Tensor, axis: Axis, count: Any) -> tf.Tensor:
         """A shape that an op is given, for a chunk. A wildcard stays one."""

@@ -1,6 +1,7 @@
 """Large tensors are computed in chunks, with the same results."""
 
 import re
+from functools import partial
 
 import keras
 import numpy as np
@@ -88,6 +89,26 @@ def test_a_budget_that_the_sums_nearly_fill_is_not_met_a_row_at_a_time():
     _, peak = check(classifying, x, table, memory_budget="15MiB", saves=4)
     rows = int(re.search(r"(\d+) of 2048 rows", str(msg.last_plan()))[1])
     assert peak <= 15 * MIB and rows >= 8
+
+
+@pytest.mark.parametrize("way", ["flag", "transposed table", "both flags"])
+def test_a_few_rows_times_a_transposed_table_are_multiplied_the_other_way_round(way):
+    def step(gradients, x, table):
+        logits = {
+            "flag": lambda: tf.matmul(x, table, transpose_b=True),
+            "transposed table": lambda: x @ tf.transpose(table),
+            "both flags": lambda: tf.matmul(tf.transpose(x), table, True, True),
+        }[way]()
+        return gradients(models.cross_entropy(tf.range(x.shape[0]), logits), x)
+
+    x, table = normal(1021, 256), normal(WORDS, 256, seed=1) / 16
+    check(step, x, table, memory_budget="10MiB", saves=3)
+    traced = tf.function(lambda *xs: step(partial(msg.gradients, memory_budget="10MiB"), *xs))
+    library = traced.get_concrete_function(x, table).graph.as_graph_def(add_shapes=True).library
+    bodies = [f for f in library.function if "while_body" in f.signature.name]
+    products = [n for body in bodies for n in body.node_def if n.op == "MatMul"]
+    made = [tf.TensorShape(n.attr["_output_shapes"].list.shape[0]) for n in products]
+    assert [shape for shape in made if shape[0] == WORDS]
 
 
 class Tied(keras.Model):
