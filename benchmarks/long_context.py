@@ -28,11 +28,16 @@ def llama(rounds: int) -> Iterator[Row]:
     batch = tf.data.Dataset.from_tensors((inputs, np.roll(ids, -1), np.ones_like(ids, "f4")))
 
     def step(model: Any) -> tuple[float, int, float]:
-        losses, start = [], time.perf_counter()
-        peak = measure.peak_of(
-            lambda: losses.extend(model.fit(batch, verbose=0, shuffle=False).history["loss"])
+        # After its last epoch, fit may idle for as long again, until tf.data's tuner next wakes.
+        marks = []
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: marks.append(time.perf_counter()),
+            on_epoch_end=lambda *_: marks.append(time.perf_counter()),
         )
-        return losses[0], peak, time.perf_counter() - start
+        peak = measure.peak_of(
+            lambda: model.fit(batch, verbose=0, shuffle=False, callbacks=[clock])
+        )
+        return model.history.history["loss"][0], peak, marks[1] - marks[0]
 
     pair = []
     for switch in (msg.disable, msg.enable):
