@@ -71,8 +71,6 @@ def _compile(program: str, card_bytes: int) -> Any:
     from jax.interpreters.mlir import ir, make_ir_context
     from jaxlib.xla_client import DeviceList
 
-    # TensorFlow's export holds this op, which StableHLO lacks.
-    program = program.replace(" mhlo.copy ", " stablehlo.convert ")
     module = ir.Module.parse(program, context=make_ir_context())
     return device.client.compile(module, DeviceList((device,)), get_compile_options(1, 1))
 

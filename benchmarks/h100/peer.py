@@ -1,21 +1,33 @@
-"""Prints a model's step under `jax.checkpoint` as StableHLO. Run it with KERAS_BACKEND=jax."""
+"""Saves a model's steps as StableHLO, plain and under `jax.checkpoint`. Needs KERAS_BACKEND=jax."""
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import keras
 
 from .. import models
+from . import folders
 
 
-def program(name: str, dtype: str, blocks: int) -> str:
-    """With each run of so many blocks in a checkpoint. A U-Net's blocks are taken singly."""
-    keras.config.set_dtype_policy(dtype)
-    work = models.by_name(name)
+def arguments(work: models.Workload) -> tuple[Any, ...]:
+    weights, state = (
+        [variable.value for variable in variables]
+        for variables in (work.model.trainable_variables, work.model.non_trainable_variables)
+    )
+    return weights, state, work.inputs.numpy(), work.labels.numpy()
+
+
+def blocks_of(model: keras.Model) -> list[keras.Model]:
+    return [layer for layer in model.layers if isinstance(layer, keras.Model)]
+
+
+def program(work: models.Workload, blocks: int) -> str:
+    """With each run of so many blocks in a checkpoint, or none for 0. It changes the model."""
     model = work.model
-    inner = [layer for layer in model.layers if isinstance(layer, keras.Model)]
+    inner = blocks_of(model) if blocks else []
     calls = [block.call for block in inner]
     for block in inner if blocks > 1 else ():
         block.input_spec = None  # A run's later blocks pass its result on, whatever its shape.
@@ -40,13 +52,20 @@ def program(name: str, dtype: str, blocks: int) -> str:
         losses = keras.ops.sparse_categorical_crossentropy(labels, logits.astype("f4"), True)
         return losses.mean()
 
-    weights, state = (
-        [variable.value for variable in variables]
-        for variables in (model.trainable_variables, model.non_trainable_variables)
-    )
-    traced = jax.jit(jax.grad(loss)).trace(weights, state, work.inputs.numpy(), work.labels.numpy())
+    traced = jax.jit(jax.grad(loss), keep_unused=True).trace(*arguments(work))
     return str(traced.lower(lowering_platforms=("cuda",)).as_text())
 
 
+def main(name: str, dtype: str, folder: str) -> None:
+    keras.config.set_dtype_policy(dtype)
+    work = models.by_name(name)
+    # A U-Net's blocks are not a chain, so they are taken singly.
+    lengths = (1, 2) if isinstance(work.model, keras.Sequential) else (1,)
+    programs = {"plain": program(work, 0)}
+    for blocks in lengths if blocks_of(work.model) else ():
+        programs[f"jax.checkpoint, every {blocks}"] = program(models.by_name(name), blocks)
+    folders.save(Path(folder), programs, jax.tree.leaves(arguments(work)))
+
+
 if __name__ == "__main__":
-    print(program(sys.argv[1], sys.argv[2], int(sys.argv[3])))
+    main(*sys.argv[1:])

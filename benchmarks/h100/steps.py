@@ -1,6 +1,10 @@
 """A workload's step as StableHLO."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -27,4 +31,16 @@ def program(work: Workload, gradients: Callable[..., Any], device: str | None = 
             slopes = gradients(cross_entropy(labels, logits), weights)
             return [tf.convert_to_tensor(slope) for slope in slopes]
 
-    return str(step.experimental_get_compiler_ir(*arguments(work))(stage="stablehlo"))
+    text = str(step.experimental_get_compiler_ir(*arguments(work))(stage="stablehlo"))
+    # TensorFlow's export holds this op, which StableHLO lacks.
+    return text.replace(" mhlo.copy ", " stablehlo.convert ")
+
+
+def save_peer(name: str, dtype: str, folder: Path) -> None:
+    """In a process of its own, since Keras has one backend in each."""
+    subprocess.run(
+        [sys.executable, "-m", f"{__package__}.peer", name, dtype, folder.absolute()],
+        env={**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"},
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )

@@ -1,8 +1,7 @@
 """The rows of the H100's table: ours, XLA's own rematerialisation, and `jax.checkpoint`."""
 
-import os
-import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -78,19 +77,12 @@ def rows(name: str, dtype: str, cache: Path) -> Iterator[dict[str, Any]]:
     held = sum(np.asarray(part).nbytes for part in tf.nest.flatten(steps.arguments(work)))
     small_card = 2 * held + plain.temporary // 4
     yield row("XLA's rematerialisation", compiler.compiled(stock, cache, small_card))
-    if any(isinstance(layer, keras.Model) for layer in work.model.layers):
-        lengths = (1, 2) if isinstance(work.model, keras.Sequential) else (1,)
-        best, blocks = min((compiler.compiled(_peer(name, dtype, n), cache), n) for n in lengths)
-        yield row(f"jax.checkpoint, every {blocks}", best)
-
-
-def _peer(name: str, dtype: str, blocks: int) -> str:
-    """In a process of its own, since Keras has one backend in each."""
-    return subprocess.run(
-        [sys.executable, "-m", f"{__package__}.peer", name, dtype, str(blocks)],
-        env={**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"},
-        cwd=Path(__file__).parents[2],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    ).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        steps.save_peer(name, dtype, Path(folder))
+        peers = [
+            (compiler.compiled(path.read_text(encoding="utf-8"), cache), path.stem)
+            for path in Path(folder).glob("jax.checkpoint*")
+        ]
+    if peers:
+        best, label = min(peers)
+        yield row(label, best)
