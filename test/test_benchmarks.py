@@ -17,14 +17,17 @@ def test_a_suite_prints_its_table_and_keeps_its_rows(tmp_path):
 @pytest.mark.skipif(tf.__version__ < "2.20", reason="It cannot export StableHLO.")
 def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
     flags = "--folder", tmp_path
-    documented("python benchmarks/xla_gpu.py export", *flags, "--models=gpt-3x2", "--device=cpu")
+    chosen = "--models=gpt-3x2", "--device=cpu", "--memory-budget=0.6", "--peer"
+    documented("python benchmarks/xla_gpu.py export", *flags, *chosen)
     (tmp_path / "tensorflow.py").write_text("raise ImportError")
     done = documented(
         "python benchmarks/xla_gpu.py run", *flags, "--rounds=1", fresh=True, PYTHONPATH=tmp_path
     )
-    names, _, _, values = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
-    ours = dict(zip(names, values, strict=True))
-    assert float(ours["less by"]) > 2 and ours["agree"] == "yes"
+    names, _, *lines = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
+    rows = [dict(zip(names, values, strict=True)) for values in lines]
+    savings = {row["gradients"]: float(row["less by"]) for row in rows}
+    assert savings["default"] > 2 and 1 < savings["budget 0.6"] < savings["default"]
+    assert "jax.checkpoint, every 1" in savings and {row["agree"] for row in rows} == {"yes"}
 
 
 def test_running_before_exporting_says_so(tmp_path):
