@@ -24,7 +24,7 @@ SUITES = {
     "replicas": "structures.replicas",
     "gpt2": "published.gpt2",
     "chunks": "chunks.chunks",
-    "chunks-llm": "chunks.keras_hub_models",
+    "chunks-llm": "long_context.keras_hub_models",
     "llama": "long_context.llama",
     "length": "long_context.length",
     "pytorch": "pytorch.frontier",

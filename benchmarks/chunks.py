@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from . import measure  # isort: skip
+from . import measure  # noqa: F401  # isort: skip
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 import memory_saving_gradients as msg
@@ -88,43 +87,3 @@ def _attend(layer: Any, x: tf.Tensor) -> tf.Tensor:
 def _in_rows(fn: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tensor:
     parts = [tf.reshape(tensor, (-1, _ROWS, *tensor.shape[1:])) for tensor in tensors]
     return msg.scan(lambda carry, part: (carry, fn(*part)), 0, parts)[1]
-
-
-def keras_hub_models(rounds: int) -> Iterator[Row]:
-    """Four layers of width 256 over 32,000 words, at 2,048 tokens, as KerasHub compiles them."""
-    from keras_hub import models as hub
-
-    def llama() -> Any:
-        return hub.Llama3CausalLM(hub.Llama3Backbone(32000, 4, 8, 256, 688, 4, dropout=0.1), None)
-
-    def gemma() -> Any:
-        caps = {"attention_logit_soft_cap": 50.0, "final_logit_soft_cap": 30.0}
-        backbone = hub.GemmaBackbone(32000, 4, 8, 2, 256, 1024, 32, dropout=0.1, **caps)
-        backbone.enable_lora(4)
-        return hub.GemmaCausalLM(backbone, None)
-
-    measure.device()
-    ids = np.random.default_rng(0).integers(32000, size=(1, 2048), dtype="i4")
-    inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids, bool)}
-    batch = tf.data.Dataset.from_tensors((inputs, np.roll(ids, -1), np.ones_like(ids, "f4")))
-
-    def losses(model: Any) -> Any:
-        return np.array(model.fit(batch, verbose=0, shuffle=False).history["loss"])
-
-    for name, build in (("Llama", llama), ("Gemma with LoRA", gemma)):
-        steps = []
-        for switch in (msg.disable, msg.enable):
-            keras.utils.set_random_seed(0)
-            steps.append(partial(losses, switch(build())))
-        peaks = [measure.working_memory(step) for step in steps]
-        times = measure.step_seconds(steps, rounds)
-        yield {
-            "model": name,
-            "plain MiB": round(peaks[0] / measure.MIB, 1),
-            "enable MiB": round(peaks[1] / measure.MIB, 1),
-            "less by": round(peaks[0] / peaks[1], 2),
-            "time": round(measure.time_ratio(times[1], times[0]), 2),
-            "error in the last loss": float(
-                f"{measure.gradient_error(steps[1](), steps[0]()):.0e}"
-            ),
-        }
