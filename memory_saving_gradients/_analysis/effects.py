@@ -62,3 +62,10 @@ def may_be_regrouped(op: tf.Operation) -> bool:
             if any(tensor.op.type == "Const" for reader in run for tensor in reader.inputs):
                 return True
     return False
+
+
+def through_identities(tensor: tf.Tensor) -> tf.Tensor:
+    """A custom gradient passes several tensors through one op, each by itself."""
+    while tensor.op.type == "IdentityN":
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor

@@ -47,6 +47,8 @@ class Outcome:
     """Cannot be undone, and so waits until the plan is final."""
     has_chunks: bool
     """Whether chunks are worth it. They are made only once the function is finished."""
+    overflows: Sequence[tf.Tensor]
+    """One is set at run time if the sizes fed make a loop over chunks run whole."""
 
     def announce(self) -> None:
         """Tells the user what this plan could not do. A plan that is replaced says nothing."""
@@ -83,7 +85,7 @@ def plan_and_rewrite(
         # Until the function is finished, anything may still come to read a large tensor.
         chunked = proposal if is_finished else None
         if chunked:
-            chunk(chunked.regions, chunked.sized, chunked.rules, edits)
+            overflows = chunk(chunked.regions, chunked.sized, chunked.rules, edits)
             again = read_again(step, edits.replaced)
             sizes = shapes.of_other(ops_of(again), shapes.assumed)
             better = planner.with_loops(extract(again, sizes, selection, options, least))
@@ -97,6 +99,7 @@ def plan_and_rewrite(
                 chunked = None
         if not chunked:
             edits.undo()
+            overflows = []
         choice = planned.choice
         if choice.error and choice.is_hopeless and not (proposal and not is_finished):
             raise BelowFloorError(choice.error)
@@ -109,7 +112,14 @@ def plan_and_rewrite(
         plain = _on_devices(plain, extraction.devices, planned.extraction.devices)
         plan = describe(planned.extraction, selection, plain, choice, held, chunked, stops)
     return Outcome(
-        plan, planned.extraction, choice, limit, edits, planned.open_loops, bool(proposal)
+        plan,
+        planned.extraction,
+        choice,
+        limit,
+        edits,
+        planned.open_loops,
+        bool(proposal),
+        overflows,
     )
 
 

@@ -18,7 +18,7 @@ from .._report.units import format_bytes
 from .._tensorflow import control_flow, functions, graphs, op_types
 from .._transforms import phases
 from .._transforms.edits import Edits
-from .._transforms.size_check import warn_when_outgrown
+from .._transforms.size_check import warn_when_outgrown, warn_when_unchunked
 from .limits import tightest_limit
 from .planning import Outcome, plan_and_rewrite, plans_of, publish
 
@@ -89,6 +89,8 @@ def _finish(pending: list[PlannedCall], is_compiled: bool, made: Initializers) -
         for outcome in outcomes:
             outcome.announce()
             outcome.open_loops()
+            if outcome.limit and outcome.overflows and not needs_data_gates(graph):
+                warn_when_unchunked(outcome.overflows, outcome.limit.asked)
         if not all(planned.options.is_followed for planned in calls):
             _watch_sizes(outcomes)
 

@@ -47,6 +47,8 @@ LINEAR = _family(
 )
 
 REDUCTIONS = _family("Max Mean Min Prod Sum")
+ALL_REDUCTIONS = REDUCTIONS | _family("All Any ArgMax ArgMin")
+PADS = _family("MirrorPad Pad PadV2")
 
 # They take a variable's handle and leave the variable as it is.
 READS = _family("ReadVariableOp ResourceGather ResourceGatherNd VariableShape")
@@ -116,6 +118,13 @@ ELEMENTWISE = (
     "Identity IsFinite IsInf IsNan LeftShift PreventGradient RightShift Rint Round Snapshot "
     "StopGradient Xdivy Xlog1py Xlogy"
 )
+# They stretch an operand's size of 1 to the other's. Other ops fail where sizes differ.
+BROADCASTING = _family(
+    "Add AddV2 Atan2 BatchMatMulV2 BatchMatMulV3 BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Div "
+    "DivNoNan Equal FloorDiv FloorMod Greater GreaterEqual LeftShift Less LessEqual LogicalAnd "
+    "LogicalOr Maximum Minimum Mul MulNoNan NotEqual Pow RealDiv RightShift SelectV2 "
+    "SquaredDifference Sub Xdivy Xlog1py Xlogy"
+)
 RESHAPES = _family("ExpandDims Reshape Squeeze")
 # They treat the examples of a batch apart. Each maps to its inputs that have a batch.
 BATCHED: dict[str, tuple[int, ...]] = {
@@ -137,3 +146,5 @@ SHAPED_BY = {
     **dict.fromkeys(INPUT_GRADIENTS | {"StridedSliceGrad"}, 0),
     "Slice": 2,
 }
+# The shapes of their outputs depend on the values of their integer inputs.
+SIZED_BY_VALUES = ALL_REDUCTIONS | PADS | {*SHAPED_BY, "ExpandDims", "Tile"}

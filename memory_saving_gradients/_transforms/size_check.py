@@ -1,8 +1,8 @@
-"""Warns, once, when a function is fed more than its byte budget was planned for."""
+"""Warns, once, when a function is fed sizes that its budget was not planned for."""
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -26,24 +26,38 @@ def warn_when_outgrown(
         int(math.prod(assumed[name]) * max(room if _only_batch(t) else math.sqrt(room), 1))
         for name, t in inputs.items()
     ]
-    said: list[bool] = []
     planned = ", ".join(f"{name} {list(assumed[name])}" for name in inputs)
+    with formulas.unrecorded(), tf.name_scope("size_check"):
+        sizes = [tf.size(tensor, tf.int64) for tensor in inputs.values()]
+        _warn_once(
+            tf.stack(sizes) > tf.constant(most, tf.int64),
+            f"{asked} was planned for {planned}, and these inputs are larger, so the step may "
+            "need more. Pass the largest shapes that you will feed as shape_hints.",
+        )
+
+
+def warn_when_unchunked(overflows: Sequence[tf.Tensor], asked: str) -> None:
+    with formulas.unrecorded(), tf.name_scope("size_check"):
+        _warn_once(
+            tf.stack(overflows),
+            f"{asked} was planned with chunks, for open sizes that are equal to each other. In "
+            "these inputs they differ, so large tensors are computed whole and the step may need "
+            "more. The results are right. Fix those sizes in the function's input signature.",
+        )
+
+
+def _warn_once(flags: tf.Tensor, message: str) -> None:
+    """Makes the current function warn the first time that any flag is set."""
+    said: list[bool] = []
 
     def say() -> np.bool_:
         if not said:
             said.append(True)
-            warnings.warn(
-                f"{asked} was planned for {planned}, and these inputs are larger, so the step may "
-                "need more. Pass the largest shapes that you will feed as shape_hints.",
-                stacklevel=2,
-            )
+            warnings.warn(message, stacklevel=2)
         return np.True_
 
-    with formulas.unrecorded(), tf.name_scope("size_check"):
-        sizes = [tf.size(tensor, tf.int64) for tensor in inputs.values()]
-        is_outgrown = tf.reduce_any(tf.stack(sizes) > tf.constant(most, tf.int64))
-        done = tf.cond(is_outgrown, lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
-    graph.control_outputs.append(done.op)
+    done = tf.cond(tf.reduce_any(flags), lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
+    flags.graph.control_outputs.append(done.op)
 
 
 def _only_batch(tensor: tf.Tensor) -> bool:

@@ -1,12 +1,11 @@
 """Follows an axis through an op, in either direction."""
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from ..._tensorflow import op_types
-from ..effects import is_orderable
+from ..effects import is_orderable, through_identities
 from .labels import Labels, labels_of
 from .sizes import Size, Sizes
 
@@ -28,6 +27,17 @@ class Split(NamedTuple):
     op: tf.Operation
     inputs: tuple[Axis | None, ...]
     outputs: tuple[Axis | None, ...]
+    ones: tuple[tuple[int, int], ...] = ()
+    """The dimensions that lack the axis only while their size is 1. Outputs count after inputs."""
+
+    def places(self) -> list[tuple[tf.Tensor, Axis]]:
+        """The inputs and outputs that have the axis."""
+        tensors, axes = (*operands(self.op), *self.op.outputs), (*self.inputs, *self.outputs)
+        return [(tensor, axis) for tensor, axis in zip(tensors, axes, strict=True) if axis]
+
+
+def operands(op: tf.Operation) -> list[tf.Tensor]:
+    return [through_identities(tensor) for tensor in op.inputs]
 
 
 class Rules:
@@ -50,23 +60,38 @@ class Rules:
         """Given the axis of one input or output."""
         if not self.has_rule(op):
             return None
-        if op.type in op_types.RESHAPES:
-            pair = (op.outputs[0], op.inputs[0]) if is_output else (op.inputs[0], op.outputs[0])
-            other = None if at else self._reshaped(axis, *pair)
-            given, made = (other, axis) if is_output else (axis, other)
-            return other and Split(op, (given, *[None] * (len(op.inputs) - 1)), (made,))
+        follow = self._through_reshape if op.type in op_types.RESHAPES else self._through_labels
+        split = follow(op, at, axis, is_output)
+        # At run time, one factor of a merged dimension is found by dividing by the others.
+        return split if split and all(any(self.factors(*p)) for p in split.places()) else None
+
+    def _through_reshape(
+        self, op: tf.Operation, at: int, axis: Axis, is_output: bool
+    ) -> Split | None:
+        pair = (op.outputs[0], op.inputs[0]) if is_output else (op.inputs[0], op.outputs[0])
+        other = None if at else self._reshaped(axis, *pair)
+        given, made = (other, axis) if is_output else (axis, other)
+        return other and Split(op, (given, *[None] * (len(op.inputs) - 1)), (made,))
+
+    def _through_labels(
+        self, op: tf.Operation, at: int, axis: Axis, is_output: bool
+    ) -> Split | None:
         labels = self.labels(op)
         row = labels and (labels.outputs if is_output else labels.inputs)[at]
         if not labels or not row or (label := row[axis.dim]) is None or label in labels.mixed:
             return None
-        # A running sum's or a draw's chunk is found from where it starts, which needs a plain axis.
+        # A running sum's or a tile's chunk is found from where it starts, which needs a plain axis.
         if op.type in ("Cumsum", "Tile") and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
             return None
-        inputs, outputs = (
-            tuple(_place(label, row, axis) for row in rows)
-            for rows in (labels.inputs, labels.outputs)
+        tensors, rows = (*op.inputs, *op.outputs), (*labels.inputs, *labels.outputs)
+        dims = {n: row.index(label) for n, row in enumerate(rows) if label in row}
+        ones = {n: d for n, d in dims.items() if self.sizes.of(tensors[n])[d] == self.sizes.one}
+        axes = tuple(
+            axis._replace(dim=dims[n]) if n in dims and n not in ones else None
+            for n in range(len(rows))
         )
-        return Split(op, inputs, outputs) if all(outputs) or label in labels.summed else None
+        split = Split(op, axes[: len(op.inputs)], axes[len(op.inputs) :], tuple(ones.items()))
+        return split if any(axes) and (all(split.outputs) or label in labels.summed) else None
 
     def _reshaped(self, axis: Axis, source: tf.Tensor, target: tf.Tensor) -> Axis | None:
         """The axis keeps its place among the flat entries. It must lie within one dimension."""
@@ -83,16 +108,16 @@ class Rules:
                 )
         return None
 
-    def factors(self, tensor: tf.Tensor, axis: Axis) -> tuple[int | None, int | None] | None:
-        """Outer and inner, each None if it is not fixed. None if neither is."""
+    def factors(self, tensor: tf.Tensor, axis: Axis) -> tuple[int | None, int | None]:
+        """Outer and inner, each None if it is not fixed."""
         size = self.sizes.of(tensor)[axis.dim]
-        outer = {s // (n * i) for s, n, i in zip(size, axis.length, axis.inner, strict=True)}
-        fixed = tuple(min(part) if len(part) == 1 else None for part in (outer, set(axis.inner)))
-        return (fixed[0], fixed[1]) if any(fixed) else None
+        parts = zip(size, axis.length, axis.inner, strict=True)
+        outer, inner = {s // max(n * i, 1) for s, n, i in parts}, set(axis.inner)
+        return min(outer) if len(outer) == 1 else None, min(inner) if len(inner) == 1 else None
 
-
-def _place(label: Hashable, row: tuple[Hashable | None, ...], axis: Axis) -> Axis | None:
-    return axis._replace(dim=row.index(label)) if label in row else None
+    def is_plain(self, tensor: tf.Tensor, axis: Axis) -> bool:
+        """Whether the axis has its dimension to itself."""
+        return self.factors(tensor, axis) == (1, 1)
 
 
 def _divides(part: Size, whole: Size) -> bool:

@@ -1,6 +1,9 @@
 """A rule for each op family, which labels dimensions as an einsum does.
 
-Dimensions with one label run in step. An op without a rule ends a region, which is always safe.
+Dimensions with one label run in step if their sizes are equal, which `guard` sees to. So a rule may
+guess at that from the planned sizes, but only where `whole_shapes` knows the op's own formula. All
+else in a rule must follow from the op's attributes, ranks and constants. An op without a rule ends
+a region, which is always safe.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -30,7 +33,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def labels_of(op: tf.Operation, sizes: Sizes) -> Labels | None:
-    """With None for each dimension that is broadcast."""
+    """With a row for every input."""
     rule = _RULES.get(op.type)
     labels = rule(op, sizes) if rule and sizes.are_sure(op) else None
     if labels is None:
@@ -45,17 +48,7 @@ def labels_of(op: tf.Operation, sizes: Sizes) -> Labels | None:
     full: dict[Hashable, Size] = {label: size for label, size in dims if size != sizes.one}
     if any(label is not None and size not in (full.get(label), sizes.one) for label, size in dims):
         return None
-    trimmed = [
-        tuple(
-            None if size == sizes.one else label
-            for label, size in zip(row, sizes.of(t), strict=False)
-        )
-        for row, t in rows
-    ]
-    count = len(rows) - len(op.outputs)
-    return replace(
-        labels, inputs=[*trimmed[:count], *[()] * (len(op.inputs) - count)], outputs=trimmed[count:]
-    )
+    return replace(labels, inputs=[*labels.inputs, *[()] * (len(op.inputs) - len(labels.inputs))])
 
 
 def _rule(types: Iterable[str] | str) -> Callable[[Rule], Rule]:
@@ -74,11 +67,9 @@ def _from_left(tensor: tf.Tensor, sizes: Sizes) -> Row:
     return tuple(range(len(sizes.of(tensor))))
 
 
-def _axes(tensor: tf.Tensor, rank: int, sizes: Sizes | None = None) -> list[int] | None:
+def static_axes(tensor: tf.Tensor, rank: int) -> list[int] | None:
     value = tf.get_static_value(tensor)
     value = graphs.evaluate(tensor) if value is None else value
-    if value is None and sizes and tensor.op.type == "BroadcastGradientArgs":
-        value = sizes.planned.value(tensor)
     return None if value is None or not rank else [int(axis) % rank for axis in value.reshape(-1)]
 
 
@@ -93,6 +84,8 @@ def _is_channels_last(op: tf.Operation) -> bool:
 @_rule(op_types.ELEMENTWISE)
 def _elementwise(op: tf.Operation, sizes: Sizes) -> Labels | None:
     if op.type == "BiasAdd" and not _is_channels_last(op):
+        return None
+    if op.type == "Bitcast" and op.inputs[0].dtype.size != op.outputs[0].dtype.size:
         return None
     # The older select broadcasts a vector of conditions along the first axis.
     is_first = op.type == "Select" and len(sizes.of(op.inputs[0])) == 1
@@ -141,22 +134,21 @@ def _einsum(op: tf.Operation, sizes: Sizes) -> Labels | None:
 @_rule("Transpose")
 def _transpose(op: tf.Operation, sizes: Sizes) -> Labels | None:
     row = _from_left(op.inputs[0], sizes)
-    order = _axes(op.inputs[1], len(row))
+    order = static_axes(op.inputs[1], len(row))
     return None if order is None else Labels([row], [tuple(order)])
 
 
-@_rule(op_types.REDUCTIONS | {"All", "Any", "ArgMax", "ArgMin"})
+@_rule(op_types.ALL_REDUCTIONS)
 def _reduction(op: tf.Operation, sizes: Sizes) -> Labels | None:
     row = _from_left(op.inputs[0], sizes)
-    if len(sizes.of(op.outputs[0])) == len(row):
-        # What is reduced has size 1. The gradient of a broadcast finds its axes at run time.
-        axes = [at for at, size in enumerate(sizes.of(op.outputs[0])) if size == sizes.one]
-        result: Row = tuple(None if at in axes else at for at in range(len(row)))
-    elif (static := _axes(op.inputs[1], len(row), sizes)) is not None:
-        axes, result = static, _without(row, static)
-    else:
-        return None
-    return Labels([row], [result], frozenset(axes if op.type in ("Mean", "Sum") else ()))
+    axes, is_kept = static_axes(op.inputs[1], len(row)), len(sizes.of(op.outputs[0])) == len(row)
+    # A mean of integers is rounded, so those of its chunks do not add up to it.
+    adds_up = op.type == "Sum" or (op.type == "Mean" and not op.outputs[0].dtype.is_integer)
+    if axes is None:
+        # The gradient of a broadcast finds its axes at run time. What it sums has size 1 after.
+        return Labels([row], [row], frozenset(row if adds_up else ())) if is_kept else None
+    result = tuple(None if at in axes else at for at in row) if is_kept else _without(row, axes)
+    return Labels([row], [result], frozenset(axes if adds_up else ()))
 
 
 @_rule("LogSoftmax Softmax")
@@ -186,7 +178,7 @@ def _top(op: tf.Operation, sizes: Sizes) -> Labels:
 @_rule("Cumprod Cumsum ReverseV2")
 def _along_axes(op: tf.Operation, sizes: Sizes) -> Labels | None:
     row = _from_left(op.inputs[0], sizes)
-    axes = _axes(op.inputs[1], len(row))
+    axes = static_axes(op.inputs[1], len(row))
     if axes is None:
         return None
     return Labels([row], [row], mixed=frozenset(() if counted_value(op) is not None else axes))
@@ -212,21 +204,26 @@ def _matrices(op: tf.Operation, sizes: Sizes) -> Labels:
     return Labels([row], [row], mixed=frozenset([-2, -1]))
 
 
-@_rule("ConcatV2 MirrorPad Pad PadV2 Slice Split SplitV Tile")
-def _resized(op: tf.Operation, sizes: Sizes) -> Labels | None:
-    """A dimension that keeps its size is left alone."""
-    data = op.inputs[:-1] if op.type == "ConcatV2" else [op.inputs[op.type == "Split"]]
-    shapes = [sizes.of(tensor) for tensor in (*data, *op.outputs)]
-    # Tiling a dimension of size 1 broadcasts it.
-    ignored = {sizes.one} if op.type == "Tile" else set()
-    dims = [set(dim) - ignored for dim in zip(*shapes, strict=False)]
-    row = tuple(at if len(dim) == 1 else None for at, dim in enumerate(dims))
-    if op.type in ("ConcatV2", "Split", "SplitV"):
-        axis = _axes(op.inputs[0 if op.type == "Split" else -1], len(row))
-        if axis is None:
-            return None
-        row = tuple(None if at in axis else label for at, label in enumerate(row))
-    return Labels([(), row] if op.type == "Split" else [row] * len(data), [row] * len(op.outputs))
+@_rule(op_types.PADS | {"Slice", "Tile"})
+def _resized(op: tf.Operation, sizes: Sizes) -> Labels:
+    """A dimension that keeps its size is left alone. Tiling one of size 1 broadcasts it."""
+    pairs = zip(sizes.of(op.inputs[0]), sizes.of(op.outputs[0]), strict=True)
+    row = tuple(
+        at if old == new or (op.type == "Tile" and old == sizes.one) else None
+        for at, (old, new) in enumerate(pairs)
+    )
+    return Labels([row], [row])
+
+
+@_rule("ConcatV2 Split SplitV")
+def _joined_or_split(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    rank = len(sizes.of(op.outputs[0]))
+    axis = static_axes(op.inputs[0 if op.type == "Split" else -1], rank)
+    if axis is None:
+        return None
+    row = tuple(None if at in axis else at for at in range(rank))
+    count = len(op.inputs) - 1 if op.type == "ConcatV2" else 1
+    return Labels([(), row] if op.type == "Split" else [row] * count, [row] * len(op.outputs))
 
 
 @_rule("Pack Unpack OneHot")
@@ -272,7 +269,7 @@ def _strided(op: tf.Operation, sizes: Sizes) -> Labels | None:
 @_rule("GatherV2")
 def _gather(op: tf.Operation, sizes: Sizes) -> Labels | None:
     table, shared = _from_left(op.inputs[0], sizes), op.get_attr("batch_dims")
-    axes = _axes(op.inputs[2], len(table))
+    axes = static_axes(op.inputs[2], len(table))
     if axes is None or shared < 0:
         return None
     (axis,), own = axes, _from_right(op.inputs[1], sizes)[shared:]
@@ -287,11 +284,15 @@ def _segment_sum(op: tf.Operation, sizes: Sizes) -> Labels:
 
 
 @_rule(op_types.BATCHED)
-def _images(op: tf.Operation, sizes: Sizes) -> Labels:
+def _images(op: tf.Operation, sizes: Sizes) -> Labels | None:
     def batch(tensor: tf.Tensor) -> Row:
         return (0, *[None] * (len(sizes.of(tensor)) - 1))
 
     inputs = [batch(t) if at in op_types.BATCHED[op.type] else () for at, t in enumerate(op.inputs)]
+    at = op_types.SHAPED_BY.get(op.type)
+    # A transposed convolution may be given its height and width alone.
+    if at is not None and op.inputs[at].shape != [op.outputs[0].shape.rank]:
+        return None
     if op.type in op_types.FILTER_GRADIENTS:
         return Labels(inputs, [(None,) * len(sizes.of(op.outputs[0]))], frozenset([0]))
     return Labels(inputs, [batch(op.outputs[0])])

@@ -6,9 +6,9 @@ attention gets one loop for its forward pass and one for its backward pass, whic
 loss shares one loop with its gradient and its metrics, and nothing is recomputed.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 
 import tensorflow as tf
@@ -16,7 +16,8 @@ import tensorflow as tf
 from ..._tensorflow import op_types
 from .. import comparisons, effects
 from ..buffers import Key, key
-from .axes import Axis, Rules, Split
+from .axes import Axis, Rules, Split, operands
+from .whole_shapes import WholeShapes
 
 # Small ops that follow a large one this closely may join its loop, as a softmax's row sums do.
 _NEAR = 12
@@ -50,19 +51,8 @@ class Regions:
     """The ops that no longer run outside a loop."""
     sizers: Sequence[tf.Operation]
     """The ops that take the shape of a tensor in `derived`."""
-    derived: frozenset[Key]
-    """The tensors whose shapes can be worked out from their inputs'."""
-
-
-def through_identities(tensor: tf.Tensor) -> tf.Tensor:
-    """A custom gradient passes several tensors through one op, each by itself."""
-    while tensor.op.type == "IdentityN":
-        tensor = tensor.op.inputs[tensor.value_index]
-    return tensor
-
-
-def operands(op: tf.Operation) -> list[tf.Tensor]:
-    return [through_identities(tensor) for tensor in op.inputs]
+    derived: Sequence[Key]
+    """The tensors whose shapes can be worked out from their inputs', each after those."""
 
 
 def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
@@ -74,7 +64,8 @@ def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
     if op.type != "Transpose" or entry.shape.rank != 2 or not entry.shape.is_fully_defined():
         return None
     order = tf.get_static_value(op.inputs[1])
-    if op.outputs[0].shape != entry.shape or order is None or list(order) != [1, 0]:
+    is_same = op.outputs[0].shape == entry.shape and op.outputs[0].dtype == entry.dtype
+    if not is_same or order is None or list(order) != [1, 0]:
         return None
     reads = (
         (s, a)
@@ -97,9 +88,11 @@ def find_regions(
 
     Each op that needs a large tensor whole is added to `stops`.
     """
-    inside = {key(t) for t in large if rules.has_rule(t.op) and _has_own_shape(t, rules)}
+    shapes = WholeShapes(rules)
+    may_join = cache(lambda op: rules.has_rule(op) and shapes.can_tell(op))
+    inside = {key(tensor) for tensor in large if may_join(tensor.op)}
     for left in reversed(range(_ROUNDS)):
-        finder = _Finder(ops, inside, rules, given)
+        finder = _Finder(ops, inside, rules, may_join, given)
         regions = finder.run(needed, stops, is_hasty=left < _ROUNDS // 2)
         if not finder.whole:
             return regions if regions.loops else None
@@ -131,43 +124,9 @@ def _readers(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, int]]:
             yield from _readers(op.outputs[at]) if op.type == "IdentityN" else [(op, at)]
 
 
-def length_source(
-    loop: Loop, rules: Rules, derived: Container[Key]
-) -> tuple[tf.Tensor, Axis] | None:
-    """A tensor whose shape gives the axis's length at run time.
-
-    An entry comes last, since it could have size 1 then, and be broadcast.
-    """
-    exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
-    made = [p for s in loop.splits for p in zip(s.op.outputs, s.outputs, strict=True)]
-    for tensor, axis in (*exits, *(p for p in made[::-1] if key(p[0]) in derived), *loop.entries):
-        if axis and all(rules.factors(tensor, axis) or [None]):
-            return tensor, axis
-    return None
-
-
-def shape_sources(tensor: tf.Tensor, rules: Rules) -> list[tuple[tf.Tensor, int] | None] | None:
-    """For each open dimension, the input and its dimension that have the same size."""
-    labels = rules.labels(tensor.op)
-    sources: list[tuple[tf.Tensor, int] | None] = []
-    if labels is None:
-        return None
-    row = labels.outputs[tensor.value_index]
-    for size, label in zip(tensor.shape or [None] * len(row), row, strict=True):
-        rows = zip(operands(tensor.op), labels.inputs, strict=True)
-        like = [(t, its.index(label)) for t, its in rows if label is not None and label in its]
-        if size is None and not like and rules.sizes.of(tensor)[len(sources)] != rules.sizes.one:
-            return None
-        sources.append(like[0] if size is None and like else None)
-    return sources
-
-
-def _has_own_shape(tensor: tf.Tensor, rules: Rules) -> bool:
-    """Whether its shape can be told without computing it."""
-    kind = tensor.op.type
-    if tensor.shape.is_fully_defined() or kind in op_types.RESHAPES | op_types.SHAPED_BY.keys():
-        return True
-    return kind == "Tile" or shape_sources(tensor, rules) is not None
+def _has_length(loop: Loop, rules: Rules) -> bool:
+    """Whether some dimension gives the axis's length at run time."""
+    return any(all(rules.factors(*place)) for split in loop.splits for place in split.places())
 
 
 @dataclass
@@ -197,9 +156,10 @@ class _Finder:
         ops: Sequence[tf.Operation],
         inside: set[Key],
         rules: Rules,
+        may_join: Callable[[tf.Operation], bool],
         given: dict[Key, Axis] | None,
     ) -> None:
-        self._ops, self._inside, self._rules = ops, inside, rules
+        self._ops, self._inside, self._rules, self._may_join = ops, inside, rules, may_join
         self._bytes = rules.sizes.planned.bytes
         self.whole: set[Key] = set()
         self._nodes: dict[Split, _Node | None] = {}
@@ -233,7 +193,7 @@ class _Finder:
         return found
 
     def _note(self, op: tf.Operation) -> None:
-        inputs, rules = operands(op), self._rules
+        inputs = operands(op)
         shape_after = (self._shape_after.get(key(t), self._after.get(t.op, 0)) for t in inputs)
         if op.type in op_types.SHAPES:
             self._after[op] = reduce(or_, shape_after, 0)
@@ -254,15 +214,15 @@ class _Finder:
         )
         is_near = distance < _NEAR and op.type not in op_types.PRODUCTS and not is_choice
         # An operand that is itself a shape is needed for its value.
-        by_value = op.type in op_types.SHAPED_BY or op.type in ("ExpandDims", "Tile")
+        by_value = op.type in op_types.SIZED_BY_VALUES
         sized = (
             self._after.get(t.op, 0)
             for t in inputs
-            if by_value and t.dtype.is_integer and t.shape.rank in (0, 1)
+            if by_value and t.dtype.is_integer and key(t) not in self._inside
         )
         own = reduce(or_, (*shape_after, *sized), 0)
         for tensor, small in zip(op.outputs, is_small, strict=True):
-            if small and is_near and rules.has_rule(op) and _has_own_shape(tensor, rules):
+            if small and is_near and self._may_join(op):
                 self._near[key(tensor)] = distance + 1
             if not small or key(tensor) in self._near:
                 self._shape_after[key(tensor)] = own
@@ -308,8 +268,6 @@ class _Finder:
             if is_tied and key(tensor) in self._shape_after:
                 return None
             spoiled = max(spoiled, self._bytes(tensor) if key(tensor) in self._inside else 0)
-            if axis and not self._rules.factors(tensor, axis):
-                return None
             entries.append((tensor, axis))
             after |= self._after.get(tensor.op, 0)
         after = reduce(or_, (self._after.get(before, 0) for before in self._waits(op)), after)
@@ -322,7 +280,9 @@ class _Finder:
         self, needed: Sequence[tf.Tensor | tf.Operation], stops: Stops, is_hasty: bool
     ) -> Regions:
         """Walks back from what is needed, and so leaves out all that only a loop's ops read."""
-        live = {key(through_identities(t)) for t in needed if not isinstance(t, tf.Operation)}
+        live = {
+            key(effects.through_identities(t)) for t in needed if not isinstance(t, tf.Operation)
+        }
         running = {op for op in needed if isinstance(op, tf.Operation)}
         self.whole |= live & self._inside
         stops += [(op, op.outputs[index]) for op, index in self.whole]
@@ -361,12 +321,12 @@ class _Finder:
         for loop in loops:
             made = [t for s in loop.splits for t in s.op.outputs if key(t) in self._inside]
             joined = sum(self._bytes(s.op.outputs[at]) for s, at in loop.exits if s.outputs[at])
-            if not length_source(loop, self._rules, self._shape_after.keys()) or (
+            if not _has_length(loop, self._rules) or (
                 sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
                 < _LEAST_GAIN * joined
             ):
                 self.whole.update(map(key, made))
-        return Regions(loops, frozenset(gone), sizers[::-1], frozenset(self._shape_after))
+        return Regions(loops, frozenset(gone), sizers[::-1], list(self._shape_after))
 
     def _hold(self, stops: Stops, reads: Stops) -> None:
         for op, tensor in reads:
@@ -399,17 +359,9 @@ class _Finder:
         for at, tensor in enumerate(operands(sink)):
             for axis in self._axes.get(key(tensor), ()) if key(tensor) in self._inside else ():
                 split = self._rules.split(sink, at, axis, is_output=False)
-                if split and (node := self._node(split)) and self._may_leave(split):
+                if split and self._may_join(sink) and (node := self._node(split)):
                     ranks[split] = node.spoiled, not any(self._shares(g, node) for g in groups)
         return min(ranks, key=ranks.__getitem__, default=None)
-
-    def _may_leave(self, split: Split) -> bool:
-        outputs = zip(split.op.outputs, split.outputs, strict=True)
-        return all(
-            _has_own_shape(t, self._rules) and (not axis or self._rules.factors(t, axis))
-            for t, axis in outputs
-            if key(t) not in self._inside
-        )
 
     def _shares(self, group: _Group, node: _Node) -> bool:
         """Every layer reads one mask, and that is no reason to share a loop."""

@@ -1,4 +1,7 @@
-"""Shapes at the planned sizes and at others, so that no rule rests on two sizes being alike."""
+"""Shapes at the planned sizes and at others, by which a plan tells the axes apart.
+
+They only guide the plan. `guard` sees to it that no result rests on them.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from ..._tensorflow import op_types
+from ..effects import through_identities
 from ..shapes import Shape, Shapes
 
 # One dimension's size at the planned shapes, and then at the others if any shape is open.
@@ -26,24 +30,53 @@ class Sizes:
             self._probes.append(planned.of_other(ops, others))
         self.one: Size = (1,) * len(self._probes)
         self._unsure: set[tf.Operation] = set()
+        self._kept: dict[tf.Operation, tuple[Size, ...]] = {}
         for op in ops:
+            if _is_only_reshaped(op):
+                self._keep_dimensions(op)
             is_open = not all(tensor.shape.is_fully_defined() for tensor in op.outputs)
             is_guessed = any(op in probe.guessed for probe in self._probes)
             if is_open and (is_guessed or any(t.op in self._unsure for t in op.inputs)):
                 self._unsure.add(op)
 
+    def _keep_dimensions(self, op: tf.Operation) -> None:
+        shapes = []
+        for probe in self._probes:
+            shape, axes = probe.of(op.inputs[0]), probe.value(op.inputs[1])
+            if axes is None or not shape:
+                return
+            shapes.append([1 if at in axes % len(shape) else n for at, n in enumerate(shape)])
+        self._kept[op] = tuple(zip(*shapes, strict=True))
+
+    def keeps_dimensions(self, op: tf.Operation) -> bool:
+        """Whether a sum is treated as if it kept the dimensions that it drops.
+
+        The gradient of a broadcast drops those of size 1, so its rank varies with the sizes fed.
+        """
+        return op in self._kept
+
     def of(self, tensor: tf.Tensor) -> tuple[Size, ...]:
+        if tensor.op in self._kept:
+            return self._kept[tensor.op]
         return tuple(zip(*(probe.of(tensor) for probe in self._probes), strict=False))
 
     def are_sure(self, op: tf.Operation) -> bool:
-        """Not if a size depends on the data, or on a loop."""
-        tensors = (*op.inputs, *op.outputs)
-        is_ranked = all(len({len(p.of(t)) for p in self._probes}) == 1 for t in tensors)
+        """Not if a size depends on the data or on a loop, or if the graph leaves a rank open."""
+        tensors = (*map(through_identities, op.inputs), *op.outputs)
+        is_ranked = all(t.op in self._kept or t.shape.rank == len(self.of(t)) for t in tensors)
         is_known = op.type not in op_types.SOURCES and op in self.planned
         return is_known and is_ranked and self._unsure.isdisjoint(t.op for t in tensors)
 
     def product(self, sizes: Iterable[Size]) -> Size:
         return tuple(map(math.prod, zip(self.one, *sizes, strict=True)))
+
+
+def _is_only_reshaped(op: tf.Operation) -> bool:
+    """Whether it is a sum whose rank is open, and matters to none of its readers."""
+    if op.type != "Sum" or op.outputs[0].shape.rank is not None or not op.inputs[0].shape.rank:
+        return False
+    total = op.outputs[0]
+    return all(r.type == "Reshape" and r.inputs[1] is not total for r in total.consumers())
 
 
 def _other(shape: Shape, static: tf.TensorShape) -> Shape:

@@ -11,7 +11,8 @@ from .. import costs
 from ..buffers import Key, key
 from ..scratch import scratch_bytes
 from ..shapes import Shapes
-from .regions import Loop, operands
+from .axes import operands
+from .regions import Loop
 
 # The body's ops run in no fixed order, so this many of its largest tensors may be there besides.
 _LAGGING = 2
@@ -57,7 +58,7 @@ def measure(
     alive = {key(t): shapes.bytes(t) for t, axis in loop.entries if axis}
     used = growing = sum(alive.values())
     largest, kernel, sums, work, launches = 0, 0, [0], 0.0, 0
-    for at, (op, _, axes) in enumerate(loop.splits):
+    for at, (op, _, axes, _) in enumerate(loop.splits):
         launches += bool(price(op)) or not is_compiled
         made = {} if key(op.outputs[0]) in owner else {key(t): shapes.bytes(t) for t in op.outputs}
         if not all(axes):

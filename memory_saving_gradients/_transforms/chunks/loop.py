@@ -1,24 +1,31 @@
 """Builds one loop over chunks, as a function of what enters it."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._analysis.chunks.axes import Axis, Rules, Split
-from ..._analysis.chunks.labels import counted_value
-from ..._analysis.chunks.regions import Loop, length_source, operands, untransposed
+from ..._analysis.chunks.axes import Axis, Rules, Split, operands
+from ..._analysis.chunks.guard import Guard
+from ..._analysis.chunks.labels import counted_value, static_axes
+from ..._analysis.chunks.regions import Loop, untransposed
+from ..._analysis.chunks.whole_shapes import WholeShapes, squeezed_axes
 from ..._tensorflow import control_flow, loops, op_types
 from ..copies import copy_op
 from .draws import draw_chunk
-from .shapes import Dims, WholeShapes
 
 # A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
 # times the result, swapping the operands and transposing the result was up to 3x quicker.
 _THIN = 4
+
+
+class _Cut(NamedTuple):
+    """Where a tensor's chunks lie, as `Guard` has it. Each is a number, or a scalar of int32."""
+
+    per_row: Any
+    least: Any
 
 
 class ChunkLoop:
@@ -30,21 +37,29 @@ class ChunkLoop:
             for tensor, _ in loop.entries
             if (source := untransposed(loop, tensor)) is not None
         }
+        guard, build = Guard(loop, rules, shapes), shapes.symbols.build
+        self.holds, self._length = build(guard.holds), build(guard.length)
+        made = [(s.op.outputs[0], s.outputs[0]) for s in loop.splits if _takes_a_shape(s)]
+        exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
         sliced = [(tensor, axis) for tensor, axis in loop.entries if axis]
-        exits = [split.op.outputs[at] for split, at in loop.exits]
-        drawn = [split.op.outputs[0] for split in loop.splits if split.op.type in op_types.DRAWS]
-        self._dims = {key(t): shapes.of(t) for t in (*(t for t, _ in sliced), *drawn)}
-        self._dims |= {key(tensor): shapes.derive(tensor) for tensor in exits}
-        source = length_source(loop, rules, shapes.derived)
-        assert source
-        whole = self._dims.get(key(source[0])) or shapes.of(source[0])
-        self._length = whole[source[1].dim] // math.prod(filter(None, rules.factors(*source) or ()))
+        self._dims = {key(t): [*map(build, guard.dims(t))] for t, _ in (*sliced, *made, *exits)}
+        self._cuts = {
+            (key(t), axis): _Cut(build(guard.per_row(t, axis)), build(guard.least(t, axis)))
+            for t, axis in (*sliced, *made)
+            if axis
+        }
+        merged = [place for place in sliced if not rules.is_plain(*place)]
+        drawn = [(tensor, axis) for tensor, axis in made if tensor.op.type in op_types.DRAWS]
+        self._around = {
+            (key(t), axis): [*map(build, guard.around(t, axis))]
+            for t, axis in (*merged, *drawn, *exits)
+            if axis
+        }
 
     def run(self) -> list[tf.Tensor]:
         """The exits, whole."""
         loop, length, rows = self._loop, self._length, self._rows()
-        # An empty batch takes one turn too, which gives the results their shapes.
-        trips = _most((length + rows - 1) // rows, 1)
+        trips = (length + rows - 1) // rows
         is_even = self._is_compiled() or (isinstance(length, int) and not length % rows)
         self._static_rows = rows if is_even and isinstance(rows, int) else None
         exits = [(split, at, split.op.outputs[at]) for split, at in loop.exits]
@@ -61,8 +76,7 @@ class ChunkLoop:
                         loops.set_item(index, result, self._rows_first(part, tensor, axis, count))
                     )
                     continue
-                # The gradient of a broadcast also sums over whatever has size 1 at run time.
-                part = tf.reshape(tf.cast(part, result.dtype), self._dims[key(tensor)])
+                part = tf.cast(part, result.dtype)
                 if split.op.type == "Mean":
                     part *= tf.cast(count, part.dtype) / tf.cast(length, part.dtype)
                 following.append(tf.ensure_shape(result + part, result.shape))
@@ -119,39 +133,33 @@ class ChunkLoop:
         candidates = tf.range(1, most + 1)
         return tf.reduce_max(tf.where(tf.equal(length % candidates, 0), candidates, 1))
 
-    def _around(self, tensor: tf.Tensor, axis: Axis) -> tuple[Any, Any]:
-        """The tensor is so many runs of the axis, each of whose rows has so many entries."""
-        dims, (outer, inner) = self._dims[key(tensor)], self._rules.factors(tensor, axis) or (1, 1)
-        rest = dims[axis.dim] // _most(self._length * (outer or inner), 1)
-        outer, inner = outer or rest, inner or rest
-        return math.prod(dims[: axis.dim]) * outer, math.prod(dims[axis.dim + 1 :]) * inner
+    def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
+        dims, (per_row, least) = list(self._dims[key(tensor)]), self._cuts[key(tensor), axis]
+        size = _times(per_row, count)
+        dims[axis.dim] = size if isinstance(least, int) and not least else tf.maximum(size, least)
+        return dims
 
     def _slice(self, tensor: tf.Tensor, axis: Axis, start: Any, count: Any) -> tf.Tensor:
-        dims: Dims = list(self._dims[key(tensor)])
-        size = dims[axis.dim]
-        before, after = self._around(tensor, axis)
-        if self._rules.factors(tensor, axis) == (1, 1):
-            if not isinstance(size, int) and not self._is_compiled():
-                is_broadcast = tf.equal(size, 1)
-                start, count = tf.where(is_broadcast, 0, start), tf.where(is_broadcast, 1, count)
-            begin, dims[axis.dim] = (
-                [start if at == axis.dim else 0 for at in range(len(dims))],
-                count,
-            )
-            part = tf.slice(tensor, begin, dims)
+        dims = self._chunk_dims(tensor, axis, count)
+        if self._rules.is_plain(tensor, axis):
+            begin = [0] * len(dims)
+            begin[axis.dim] = _times(self._cuts[key(tensor), axis].per_row, start)
+            is_ranked = tensor.shape.rank is not None
+            whole = tensor if is_ranked else tf.reshape(tensor, self._dims[key(tensor)])
+            part = tf.slice(whole, begin, dims)
         else:
-            dims[axis.dim] = size // _most(self._length, 1) * count
+            before, after = self._around[key(tensor), axis]
             runs = tf.reshape(tensor, [before, self._length, after])
             part = tf.reshape(tf.slice(runs, [0, start, 0], [before, count, after]), dims)
         part.set_shape(self._static(tensor, axis))
         return part
 
     def _rows_first(self, part: tf.Tensor, tensor: tf.Tensor, axis: Axis, count: Any) -> tf.Tensor:
-        before, after = self._around(tensor, axis)
+        before, after = self._around[key(tensor), axis]
         return tf.transpose(tf.reshape(part, [before, count, after]), [1, 0, 2])
 
     def _joined(self, parts: tf.Tensor, tensor: tf.Tensor, axis: Axis) -> tf.Tensor:
-        before, after = self._around(tensor, axis)
+        before, after = self._around[key(tensor), axis]
         rows = loops.join_items(parts, tensor.dtype, [-1, before, after])
         return tf.reshape(tf.transpose(rows, [1, 0, 2]), self._dims[key(tensor)])
 
@@ -188,7 +196,12 @@ class ChunkLoop:
     ) -> Sequence[tf.Tensor]:
         op, axis = split.op, split.outputs[0]
         if op.type == "EnsureShape":
-            return inputs
+            return [tf.ensure_shape(inputs[0], self._static(op.outputs[0], axis))]
+        if op.type == "Squeeze":
+            # With no axes named, it would also drop the one row of a chunk.
+            return [tf.squeeze(inputs[0], axes)] if (axes := squeezed_axes(op)) else inputs
+        if self._rules.sizes.keeps_dimensions(op):
+            return [tf.reduce_sum(*inputs, keepdims=True)]
         if op.type == "MatMul":
             turned = [key(tensor) in self._turned for tensor in operands(op)]
             flags = op.get_attr("transpose_a") != turned[0], op.get_attr("transpose_b") != turned[1]
@@ -196,11 +209,15 @@ class ChunkLoop:
                 return [tf.transpose(tf.matmul(*inputs[::-1], False, not flags[0]))]
             if any(turned):
                 return [tf.matmul(*inputs, *flags)]
-        at = 1 if op.type == "Tile" and not split.inputs[0] else op_types.SHAPED_BY.get(op.type)
-        if at is not None and axis:
-            inputs[at] = self._shrunk(op.inputs[at], inputs[at], axis, count)
+        if axis and _takes_a_shape(split):
+            dims, at = self._chunk_dims(op.outputs[0], axis, count), op_types.SHAPED_BY.get(op.type)
+            if at is None:
+                is_axis = tf.equal(tf.range(len(dims)), axis.dim) & self.holds
+                inputs[1] = tf.where(is_axis, tf.cast(dims[axis.dim], inputs[1].dtype), inputs[1])
+            else:
+                inputs[at] = tf.cast(tf.stack(dims), inputs[at].dtype)
         if op.type in op_types.DRAWS and axis:
-            before, after = self._around(op.outputs[0], axis)
+            before, after = self._around[key(op.outputs[0]), axis]
             drawn = draw_chunk(op, inputs, before, self._length, after, start, count)
             return [
                 tf.ensure_shape(tf.reshape(drawn, inputs[0]), self._static(op.outputs[0], axis))
@@ -211,7 +228,7 @@ class ChunkLoop:
         ]
         graph = tf.compat.v1.get_default_graph()
         outputs = list(copy_op(op, inputs, graph, op.name.rpartition("/")[2], like).outputs)
-        if axis and counted_value(op) is not None and axis.dim == _axis_of(op, self._rules):
+        if axis and counted_value(op) is not None and [axis.dim] == _running_axes(op):
             # The chunk's entries all have the value that the earlier chunks counted up in.
             outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)
         return outputs
@@ -224,20 +241,15 @@ class ChunkLoop:
         made = planned.elements(op.outputs[0]) * self._most / self._loop.length
         return _THIN * made <= planned.elements(op.inputs[1])
 
-    def _shrunk(self, original: tf.Tensor, shape: tf.Tensor, axis: Axis, count: Any) -> tf.Tensor:
-        """A shape that an op is given, for a chunk. A wildcard stays one."""
-        static = tf.get_static_value(original)
-        if static is not None and isinstance(count, int) and isinstance(self._length, int):
-            static = static.copy()
-            static[axis.dim] = max(static[axis.dim] // self._length * count, -1)
-            return tf.constant(static)
-        length, count = (tf.cast(number, shape.dtype) for number in (_most(self._length, 1), count))
-        is_axis = tf.equal(tf.range(tf.size(shape)), axis.dim) & (shape > 0)
-        return tf.where(is_axis, shape // length * count, shape)
+
+def _takes_a_shape(split: Split) -> bool:
+    """Whether an operand tells the op how many rows to make."""
+    is_spreading = split.op.type == "Tile" and not split.inputs[0]
+    return is_spreading or split.op.type in op_types.SHAPED_BY
 
 
-def _axis_of(op: tf.Operation, rules: Rules) -> int:
-    return int(tf.get_static_value(op.inputs[1])) % len(rules.sizes.of(op.outputs[0]))
+def _running_axes(op: tf.Operation) -> list[int] | None:
+    return static_axes(op.inputs[1], op.outputs[0].shape.rank)
 
 
 def _here(tensor: tf.Tensor) -> tf.Tensor:
@@ -251,8 +263,8 @@ def _here(tensor: tf.Tensor) -> tf.Tensor:
     )
 
 
-def _most(first: Any, second: int) -> Any:
-    return max(first, second) if isinstance(first, int) else tf.maximum(first, second)
+def _times(factor: Any, number: Any) -> Any:
+    return number if isinstance(factor, int) and factor == 1 else factor * number
 
 
 def _wide(dtype: tf.DType) -> tf.DType:

@@ -5,25 +5,30 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ..._analysis.chunks.axes import Rules
+from ..._analysis.chunks.axes import Rules, operands
 from ..._analysis.chunks.regions import Loop, Regions
+from ..._analysis.chunks.whole_shapes import WholeShapes
 from ..._analysis.effects import is_stateful
 from ..._analysis.stand_ins import StandIn, stand_ins_of
 from ..._tensorflow import formulas, graphs
 from ..edits import Edits
 from .loop import ChunkLoop
-from .shapes import WholeShapes
 
 SCOPE = "chunks"
 
 
 def chunk(
     regions: Regions, sized: Sequence[tuple[int, int, float]], rules: Rules, edits: Edits
-) -> None:
-    """`sized` has each loop's rows, scratch and seconds."""
+) -> list[tf.Tensor]:
+    """`sized` has each loop's rows, scratch and seconds.
+
+    Returns a flag for each loop that might have to run whole. It is set where that takes more
+    memory than was planned.
+    """
     graph = regions.loops[0].splits[0].op.graph
-    shapes = WholeShapes(regions.derived, rules)
+    shapes = WholeShapes(rules, regions.derived)
     replaced: list[tuple[tf.Tensor, tf.Tensor]] = []
+    overflows = []
     with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
         with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
             for op in regions.sizers:
@@ -35,7 +40,10 @@ def chunk(
                 start = graphs.operation_count(graph)
                 exits = [split.op.outputs[at] for split, at in loop.exits]
                 with graph.device(loop.splits[-1].op.device):
-                    results = _call(loop, ChunkLoop(loop, rows, rules, shapes))
+                    built = ChunkLoop(loop, rows, rules, shapes)
+                    if built.holds is not True:
+                        overflows.append(_overflows(loop, built, scratch, rules, shapes))
+                    results = _call(loop, built)
                 replaced += zip(exits, results, strict=True)
                 planned = [rules.sizes.planned.of(tensor) for tensor in exits]
                 last = _place(graph, start, max((t.op for t in exits), key=graphs.creation_index))
@@ -48,12 +56,28 @@ def chunk(
         for waiting in graphs.control_readers(op):
             if not is_stateful(waiting.type):
                 edits.release(op, waiting)
+    return overflows
+
+
+def _overflows(
+    loop: Loop, built: ChunkLoop, scratch: int, rules: Rules, shapes: WholeShapes
+) -> tf.Tensor:
+    made = (tensor for split in loop.splits for tensor in split.op.outputs)
+    largest = max(made, key=rules.sizes.planned.bytes)
+    dims = tf.stack([shapes.symbols.build(dim) for dim in shapes.made(largest)])
+    is_large = tf.reduce_prod(tf.cast(dims, tf.int64)) > scratch // largest.dtype.size
+    return is_large & tf.logical_not(built.holds)
 
 
 def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
     results = []
-    for tensor, output in zip(op.inputs, op.outputs, strict=True):
-        dims = [tf.cast(dim, output.dtype) for dim in shapes.of(tensor)]
+    for tensor, output in zip(operands(op), op.outputs, strict=True):
+        if tensor.shape.rank is None:
+            results.append(
+                tf.shape(tensor, output.dtype)
+            )  # It shares a `ShapeN`, and exists whole.
+            continue
+        dims = [tf.cast(shapes.symbols.build(dim), output.dtype) for dim in shapes.of(tensor)]
         if op.type in ("Rank", "Size"):
             results.append(
                 tf.cast(len(dims) if op.type == "Rank" else math.prod(dims), output.dtype)

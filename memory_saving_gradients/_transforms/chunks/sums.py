@@ -14,7 +14,8 @@ from ..._tensorflow import formulas, graphs, op_types
 from ..copies import copy_op
 from ..edits import Edits
 
-_LINEAR = op_types.MATMULS | op_types.VIEWS | {"Cast", "Einsum", "Mul", "Neg", "Sum", "Transpose"}
+_LINEAR = op_types.MATMULS | (op_types.VIEWS - {"Bitcast"})
+_LINEAR |= {"Cast", "Einsum", "Mul", "Neg", "Sum", "Transpose"}
 
 
 def take_apart(
