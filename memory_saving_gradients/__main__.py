@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import runpy
 import sys
@@ -84,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = []
     with contextlib.ExitStack() as undo:
 
+        @functools.cache
         def switch_on() -> None:
             limits = {name: vars(options)[name] for name in _LIMITS}
             undo.enter_context(msg.patch(options.checkpoints, chunking=options.chunking, **limits))

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from ._mistakes import UsageError
+
 if TYPE_CHECKING:
     import tensorflow as tf
 
@@ -137,7 +139,7 @@ class _Combined:
         return f"combine({', '.join(map(_label, self.policies))})"
 
 
-class _PolicyError(ValueError):
+class _PolicyError(UsageError):
     pass
 
 

@@ -230,6 +230,7 @@ def python(*args, cwd=ROOT, check=True, fresh=False, **variables):
         done = subprocess.run([sys.executable, *args], capture_output=True, text=True, **where)
     else:
         done = forked.run(args, **where)
+    assert "memory_saving_gradients failed" not in done.stderr, done.stderr[-4000:]
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 

@@ -12,10 +12,7 @@ OPAQUE = op_types.CALLS | op_types.LOOPS | op_types.BRANCHES
 
 
 def callees(op: tf.Operation) -> list[str]:
-    if op.type not in OPAQUE:
-        return []
-    functions = [f for value in op.node_def.attr.values() for f in (value.func, *value.list.func)]
-    return sorted(function.name for function in functions if function.name)
+    return functions.functions_used(op) if op.type in OPAQUE else []
 
 
 def graphs_inside(ops: Iterable[tf.Operation]) -> dict[str, tf.Graph]:

@@ -196,7 +196,8 @@ class Shapes:
         return shape
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
-        if op.type in _NOT_REPLAYED or not all(effects.is_data(t.dtype) for t in op.inputs):
+        is_call = op.type in _NOT_REPLAYED or graphs.op_definition(op.type) is None
+        if is_call or not all(effects.is_data(t.dtype) for t in op.inputs):
             return None
         try:
             inputs = [self._twin(tensor) for tensor in op.inputs]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from .._mistakes import UsageError
 from .._tensorflow import op_types
 from ..policies import CheckpointPolicy, Policy, _ask, _label, _unmatched
 from . import recomputable
@@ -39,8 +40,8 @@ def warn_unmatched(policy: Policy, ops: Sequence[tf.Operation]) -> None:
         )
 
 
-def conflict(policy: Policy, op: tf.Operation, reason: str) -> ValueError:
-    return ValueError(
+def conflict(policy: Policy, op: tf.Operation, reason: str) -> UsageError:
+    return UsageError(
         f"The policy {_label(policy)} must recompute op {op.name!r} ({op.type}), but "
         f"{reason}. Return PREFER_RECOMPUTE or None for that op."
     )

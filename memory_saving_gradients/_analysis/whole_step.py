@@ -105,3 +105,13 @@ def read_again(step: Step, swaps: dict[Key, tf.Tensor]) -> Step:
     losses = swapped(step.losses) or step.seeds
     call = GradientCall(losses, step.seeds, swapped(step.gradients), (), step.first_new)
     return find_step(call, around)
+
+
+def is_draft(graph: tf.Graph, made: Sequence[tuple[tf.Variable, tf.Tensor]]) -> bool:
+    """A trace that makes variables never runs, unless a first value depends on its inputs.
+
+    It also holds every initializer, such as those of an optimizer's state, which would count.
+    """
+    values = [value for _, value in made if tf.is_symbolic_tensor(value)]
+    is_here = any(value.graph is graph for value in values)
+    return is_here and not any(op.type == "Placeholder" for op in ancestry(values))

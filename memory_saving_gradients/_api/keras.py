@@ -90,7 +90,10 @@ def follow_every_model(undo: contextlib.ExitStack) -> None:
         return model.make_train_function(*args, **kwargs)
 
     def hook(package: str) -> None:
-        kinds = sys.modules[package].Model.__mro__
+        module = sys.modules[package]
+        if module.backend.backend() != "tensorflow":
+            return
+        kinds = module.Model.__mro__
         owner = next(kind for kind in kinds if "make_train_function" in vars(kind))
         wrap(undo, owner, "make_train_function", make_train_function)
 

@@ -7,6 +7,7 @@ from statistics import median_low
 from .._analysis import recomputable
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import Extraction, spared_bytes
+from .._mistakes import UsageError
 from .._options import Options
 from .._planner import ordering, search
 from .._planner.ordering import Schedule
@@ -46,7 +47,7 @@ _NEAR_FLOOR = "The limit is so near the floor that the allocator's rounding may 
 BELOW_FLOOR = "is below this step's floor"
 
 
-class BelowFloorError(ValueError):
+class BelowFloorError(UsageError):
     pass
 
 

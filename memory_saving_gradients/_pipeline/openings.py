@@ -16,8 +16,9 @@ from .._analysis.pairs import IsKept, pairs_in
 from .._analysis.shapes import Shapes
 from .._analysis.step import GradientCall, Step, find_step
 from .._options import Budget, Options
-from .._planner.problem import Problem, Recompute
+from .._planner.problem import Recompute
 from .._tensorflow import loops, op_types
+from .._transforms.fallback import surviving
 from .._transforms.loops.backward import open_pair
 from .._transforms.loops.replay import BodyPlanner, replay_with_gradient
 from ..policies import _ask
@@ -186,7 +187,9 @@ class Openings:
                     opening.pair.forward.name,
                 )
                 continue
-            open_pair(opening, self._planner(opening, lambda _: None) if opening.share else None)
+            planner = self._planner(opening, lambda _: None) if opening.share else None
+            with surviving(opening.pair.gradient.graph):
+                open_pair(opening, planner)
 
 
 def _has_marks(opening: Opening) -> bool:
@@ -216,12 +219,11 @@ def with_openings(extraction: Extraction, chosen: Sequence[Opening]) -> Extracti
         ops[at] = replace(ops[at], inputs=inputs, scratch=ops[at].scratch + opening.scratch)
         if forward in number:
             ops[number[forward]] = replace(ops[number[forward]], recompute=Recompute.NEVER)
-    problem = Problem(
-        tuple(ops),
-        problem.forward,
-        tuple(sizes),
-        frozenset(pinned),
-        problem.results,
-        tuple(overhead),
+    problem = replace(
+        problem,
+        ops=tuple(ops),
+        sizes=tuple(sizes),
+        pinned=frozenset(pinned),
+        overhead=tuple(overhead),
     )
     return replace(extraction, problem=problem, hidden=hidden, openings=chosen)

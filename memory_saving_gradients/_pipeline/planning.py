@@ -26,6 +26,7 @@ from .._report.plan import Plan, remember
 from .._tensorflow import functions, graphs
 from .._transforms.chunks.rewrite import chunk
 from .._transforms.edits import Edits
+from .._transforms.fallback import surviving
 from .._transforms.rewrite import rewrite
 from .choice import BelowFloorError, Choice, choose, note_poor_marks
 from .chunking import Chunking, may_chunk
@@ -61,23 +62,41 @@ class Outcome:
             logger.warning("%s See print(memory_saving_gradients.last_plan()).", note)
 
 
-def plan_and_rewrite(
+def plan_or_simplify(
     step: Step, shapes: Shapes, selection: Selection, options: Options, every: Sequence[Options]
 ) -> Outcome:
     """`every` holds the options of all the step's calls, of which the tightest budget binds."""
+    with surviving(step.graph):
+        return _plan_and_rewrite(step, shapes, selection, options, every)
+    # The user has been told that the limit may not hold, and is not to blame for it.
+    lenient = [replace(limits, is_training=True) for limits in every]
+    outcome = _plan_and_rewrite(step, shapes, selection, options, lenient, is_simple=True)
+    outcome.choice.warning = None
+    return outcome
+
+
+def _plan_and_rewrite(
+    step: Step,
+    shapes: Shapes,
+    selection: Selection,
+    options: Options,
+    every: Sequence[Options],
+    is_simple: bool = False,
+) -> Outcome:
+    """A simple plan only recomputes: it makes no chunks, and opens no loop."""
     least = settings.MIN_CHECKPOINT_NODE_SIZE
     extraction = extract(step, shapes, selection, options, least)
     plain, held = _unplanned(extraction), resident(step, shapes)
     limit = tightest_limit(every, plain.peak + spared_bytes(extraction), held, extraction.devices)
     planner = _Planner(selection, options, limit, plain.peak)
-    planned = planner.with_loops(extraction, plain)
+    planned = (planner.plan if is_simple else planner.with_loops)(extraction, plain)
 
     proposal, stops = None, []
     is_finished = functions.is_finished(step.graph)
     # A Session may fetch or feed any tensor, and a nested call's tensors are not in this graph.
     is_ours = (is_finished or functions.will_finish(step.graph)) and not step.shadows.calls
     with Edits() as edits:
-        if is_ours and may_chunk(options, selection, limit is not None):
+        if is_ours and not is_simple and may_chunk(options, selection, limit is not None):
             chunking = Chunking(
                 planned.extraction, selection, options, lambda e: planner.plan(e).trial
             )
@@ -187,7 +206,7 @@ def _on_devices(
 
 
 def _plan_body(step: Step, shapes: Shapes, options: Options) -> int:
-    outcome = plan_and_rewrite(
+    outcome = _plan_and_rewrite(
         step, shapes, Selection(str(options.checkpoints)), options, [options]
     )
     outcome.open_loops()

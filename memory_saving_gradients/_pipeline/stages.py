@@ -15,9 +15,10 @@ from .._options import Budget, Options
 from .._report.plan import Plan
 from .._tensorflow import autograph, graphs
 from .._transforms.calls import opened_calls
+from .._transforms.fallback import surviving
 from .._transforms.loops.hook import noting_pairs
 from .openings import keeping
-from .planning import plan_and_rewrite, publish
+from .planning import plan_or_simplify, publish
 from .whole_step import PlannedCall, finish_later
 
 logger = logging.getLogger("memory_saving_gradients")
@@ -71,13 +72,17 @@ def differentiate(
         _thread.depth -= 1
     call = GradientCall(symbolic, tensors_in(seeds, graph), gradients, selection.tensors, first_new)
 
-    with contextlib.ExitStack() as stack:
+    outcome = None
+    # A transformation that cannot be left may have broken the graph, so that failure is raised.
+    with contextlib.ExitStack() as stack, surviving(graph):
         for transformation in TRANSFORMATIONS:
             stack.enter_context(transformation(call))
         step = find_step(call)
         shapes = infer_shapes(step, hints, options.may_grow)
         selection = selection.of(call.checkpoints)
-        outcome = plan_and_rewrite(step, shapes, selection, options, [options])
+        outcome = plan_or_simplify(step, shapes, selection, options, [options])
+    if outcome is None:
+        return call.gradients, None
     finish_later(PlannedCall(call, selection, hints, options, outcome))
     publish(outcome.plan)
     return call.gradients, outcome.plan

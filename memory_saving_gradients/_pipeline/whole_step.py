@@ -18,9 +18,10 @@ from .._report.units import format_bytes
 from .._tensorflow import control_flow, functions, graphs, op_types
 from .._transforms import phases
 from .._transforms.edits import Edits
+from .._transforms.fallback import surviving
 from .._transforms.size_check import warn_when_outgrown, warn_when_unchunked
 from .limits import tightest_limit
-from .planning import Outcome, plan_and_rewrite, plans_of, publish
+from .planning import Outcome, plan_or_simplify, plans_of, publish
 
 # Planning again doubles the time to build, so it is skipped where the rest of the function touches
 # less than this share of the peak. A budget's margin covers that much.
@@ -36,7 +37,12 @@ class PlannedCall:
     hints: dict[str, Shape]
     options: Options
     outcome: Outcome
+    is_undone: bool = False
     is_replicated: bool = field(default_factory=lambda: _replicas() > 1)
+
+    def undo(self) -> None:
+        self.is_undone = True
+        self.outcome.edits.undo()
 
 
 def _replicas() -> int:
@@ -59,28 +65,21 @@ def finish_later(planned: PlannedCall) -> None:
     calls.append(planned)
 
 
-def _is_draft(graph: tf.Graph, made: Initializers) -> bool:
-    """A trace that makes variables never runs, unless a first value depends on its inputs.
-
-    It also holds every initializer, such as those of an optimizer's state, which would count.
-    """
-    values = [value for _, value in made if tf.is_symbolic_tensor(value)]
-    is_here = any(value.graph is graph for value in values)
-    return is_here and not any(op.type == "Placeholder" for op in ancestry(values))
-
-
 def _finish(pending: list[PlannedCall], is_compiled: bool, made: Initializers) -> None:
     calls, graph = list(pending), pending[0].call.graph
     pending.clear()
-    if _is_draft(graph, made):
+    if whole_step.is_draft(graph, made):
         return
-    live = whole_step.live_ops(graph)
-    running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
-    by_call = {id(planned.call): planned for planned in running}
-    outer = [by_call[id(call)] for call in whole_step.outermost([c.call for c in running])]
     with control_flow.compiling(graph, is_compiled):
-        outcomes = _replanned(outer, live) if outer else []
-        if outcomes:
+        outcomes = []
+        with surviving(graph):
+            outcomes = _replanned(calls)
+        if not outcomes:
+            # A failure may have come after the calls' own plans were taken back.
+            for planned in (planned for planned in calls if planned.is_undone):
+                with surviving(graph):
+                    outcomes.append(_alone(planned))
+        if outcomes or any(planned.is_undone for planned in calls):
             plans_of(graph)[:] = [outcome.plan for outcome in outcomes]
             for outcome in sorted(outcomes, key=lambda outcome: outcome.plan.peak_bytes):
                 publish(outcome.plan)
@@ -95,9 +94,16 @@ def _finish(pending: list[PlannedCall], is_compiled: bool, made: Initializers) -
             _watch_sizes(outcomes)
 
 
-def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]:
+def _replanned(calls: list[PlannedCall]) -> list[Outcome]:
     """New plans for the calls, or none if their own stand."""
-    graph, every = calls[0].call.graph, [planned.options for planned in calls]
+    graph = calls[0].call.graph
+    live = whole_step.live_ops(graph)
+    running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
+    by_call = {id(planned.call): planned for planned in running}
+    calls = [by_call[id(call)] for call in whole_step.outermost([c.call for c in running])]
+    if not calls:
+        return []
+    every = [planned.options for planned in calls]
     has_chunks = any(planned.outcome.has_chunks for planned in calls)
     if any(planned.call.shadows.calls for planned in calls):
         _check_together(calls, "it calls another tf.function")
@@ -110,7 +116,6 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
     if len(calls) == 1 and not has_chunks and not _is_worth_it(calls[0], live):
         return []
     grouped = whole_step.groups([planned.call for planned in calls])
-    by_call = {id(planned.call): planned for planned in calls}
     members = [[by_call[id(call)] for call in group] for group in grouped or ()]
     rules = [{(p.selection.strategy, id(p.options.policy)) for p in group} for group in members]
     if grouped is None or any(len(rule) > 1 for rule in rules):
@@ -120,8 +125,18 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
         return [_alone(planned) for planned in calls] if has_chunks else []
 
     for planned in reversed(calls):
-        planned.outcome.edits.undo()
-    edits = Edits()
+        planned.undo()
+    with Edits() as edits:
+        return _together(calls, grouped, members, edits)
+
+
+def _together(
+    calls: list[PlannedCall],
+    grouped: list[list[GradientCall]],
+    members: list[list[PlannedCall]],
+    edits: Edits,
+) -> list[Outcome]:
+    graph, every = calls[0].call.graph, [planned.options for planned in calls]
     phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
     hints = {name: shape for planned in calls for name, shape in planned.hints.items()}
     # No whole step is refused, unless one of its calls would have been by itself.
@@ -136,16 +151,19 @@ def _replanned(calls: list[PlannedCall], live: whole_step.Live) -> list[Outcome]
         read.append((step, shapes, group[0].selection.of(call.checkpoints), options))
     outcomes: list[Outcome] = []
     for step, shapes, selection, options in read:
-        outcomes.append(plan_and_rewrite(step, shapes, selection, options, limits))
+        outcomes.append(plan_or_simplify(step, shapes, selection, options, limits))
+        edits.include(outcomes[-1].edits)
         if outcomes[:-1]:
             phases.run_after(outcomes[-2].extraction, outcomes[-1].extraction, edits)
     return outcomes
 
 
 def _alone(planned: PlannedCall) -> Outcome:
-    planned.outcome.edits.undo()
+    planned.undo()
     step, shapes = planned.outcome.extraction.step, planned.outcome.extraction.shapes
-    return plan_and_rewrite(step, shapes, planned.selection, planned.options, [planned.options])
+    outcome = plan_or_simplify(step, shapes, planned.selection, planned.options, [planned.options])
+    planned.outcome.edits.include(outcome.edits)
+    return outcome
 
 
 def _is_worth_it(planned: PlannedCall, live: whole_step.Live) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import function_def_to_graph, ops
 
-from .graphs import attached, copy_handle_data
+from .graphs import attached, copy_handle_data, op_definition
 
 # The priority at which tf.function watches variables being made.
 _OWN_SCOPE = 50
@@ -22,11 +22,39 @@ def _function(graph: tf.Graph, name: str) -> Any:
 
 
 def function_graph(graph: tf.Graph, name: str) -> tf.Graph:
-    return _function(graph, name).graph
+    """One made by `Defun`, or imported with a graph, has only a definition to build it from."""
+    function = _function(graph, name)
+    if getattr(function, "graph", None) is not None:
+        return function.graph
+
+    def build() -> tf.Graph:
+        with graph.as_default():
+            return function_def_to_graph.function_def_to_graph(function.cached_definition)
+
+    return attached(function, "graph", build)
+
+
+def is_traced(call: tf.Operation) -> bool:
+    """Whether a `tf.function` made what the call runs. Only that can be defined anew."""
+    return getattr(called_function(call), "graph", None) is not None
+
+
+def functions_used(op: tf.Operation) -> list[str]:
+    """Those that its attributes name. An op that runs a `Defun` has the function as its type."""
+    named = [f for value in op.node_def.attr.values() for f in (value.func, *value.list.func)]
+    own = [op.type] if op_definition(op.type) is None else []
+    return sorted([*own, *(function.name for function in named if function.name)])
 
 
 def share_function(source: tf.Graph, graph: tf.Graph, name: str) -> None:
-    graph._add_function_recursive(_function(source, name))
+    if op_definition(name) is not None:
+        return  # A `SymbolicGradient` may name a plain op.
+    function = _function(source, name)
+    if isinstance(function, atomic_function.AtomicFunction):
+        graph._add_function_recursive(function)
+    else:
+        with graph.as_default():
+            function.add_to_graph(graph)
 
 
 def add_call_outputs(call: tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -115,8 +143,11 @@ def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
         def extend(self, effects: Iterable[tf.Operation]) -> None:
             graph.control_outputs = [*self, *effects]
             _finished(graph).append(True)
-            callback()
+            while callbacks:
+                callbacks.pop(0)()
 
+    callbacks: list[Callable[[], None]] = attached(graph, "when traced", list)
+    callbacks.append(callback)
     graph.control_outputs = Effects(graph.control_outputs)
 
 

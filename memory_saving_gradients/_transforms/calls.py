@@ -20,6 +20,7 @@ from .._analysis.step import GradientCall, Shadows, ancestry, tensors_in
 from .._tensorflow import control_flow, formulas, functions, graphs, op_types
 from . import edits, inline
 from .copies import dummy
+from .fallback import surviving
 from .inline import Calls
 
 
@@ -38,7 +39,8 @@ def opened_calls(subject: GradientCall) -> Iterator[None]:
         return
 
     opener = _Opener(graph, first_new)
-    with graph.as_default(), graph.name_scope(None), graph.device(None):
+    # A call is swapped only once its copies are complete, so a failure leaves the rest whole.
+    with surviving(graph), graph.as_default(), graph.name_scope(None), graph.device(None):
         for call in backward:
             opener.inline_backward(call)
         for call in calls:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from .._analysis import contents
 from .._tensorflow import formulas, functions, graphs
 
 
@@ -20,7 +19,7 @@ def copy_op(
     `like` gives its outputs other shapes.
     """
     if graph is not op.graph:
-        for callee in contents.callees(op):
+        for callee in functions.functions_used(op):
             functions.share_function(op.graph, graph, callee)
     attributes = graphs.attributes_of(op, graph)
     if like:

@@ -37,6 +37,9 @@ class Edits:
     def undo(self) -> None:
         self._undo.close()
 
+    def include(self, other: "Edits") -> None:
+        self._undo.callback(other.undo)
+
     def redirect(self, op: tf.Operation, index: int, copy: tf.Tensor) -> None:
         """Makes `op` read `copy`, which has the value of its present input."""
         self.note(op, index, op.inputs[index])

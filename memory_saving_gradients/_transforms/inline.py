@@ -1,13 +1,14 @@
 """Replays a function's ops in the current graph, with the functions that it calls flattened."""
 
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import tensorflow as tf
 
 from .._analysis.buffers import Key, key
-from .._analysis.step import inputs_first
-from .._tensorflow import formulas, functions, graphs, op_types
+from .._analysis.step import inputs_first, parents_first, walk_back
+from .._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
 from .copies import copy_op
 from .regions.marks import carry_regions, regions_of
 
@@ -21,8 +22,10 @@ def body_of(call: tf.Operation) -> tf.Graph:
 
 
 def is_inlinable(op: tf.Operation) -> bool:
-    return op.type in op_types.CALLS and functions.may_be_flattened(
-        functions.called_function(op).cached_definition.attr
+    return (
+        op.type in op_types.CALLS
+        and functions.is_traced(op)
+        and functions.may_be_flattened(functions.called_function(op).cached_definition.attr)
     )
 
 
@@ -65,11 +68,43 @@ def replay_ops(
         else:
             outputs = emit(op, given, calls)
         made[op] = slice(start, graphs.operation_count(graph))
-        if op.type == "IdentityN" and outputs[0].op.type == "IdentityN":
-            formulas.redirect_gradient(outputs[0].op, partial(_counterpart, values))
+        if outputs and outputs[0] is not None and outputs[0].op.type == op.type:
+            _keep_gradients(op, outputs[0].op, values)
         values.update(zip(map(key, op.outputs), outputs, strict=False))
     return made
 
 
-def _counterpart(values: dict[Key, tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
+def _keep_gradients(op: tf.Operation, twin: tf.Operation, values: Mapping[Key, tf.Tensor]) -> None:
+    """A custom gradient may close over tensors, which must now be their copies.
+
+    TensorFlow would build a copied loop's body from its definition. That has neither such
+    gradients nor the shapes of the variables that nested branches read.
+    """
+    if op.type == "IdentityN":
+        formulas.redirect_gradient(twin, partial(_counterpart, values))
+    elif op.type in op_types.LOOPS | op_types.BRANCHES:
+        bodies = control_flow.differentiated_bodies(op)
+        control_flow.set_bodies(twin, [_cloned(body, values) for body in bodies])
+
+
+def _cloned(body: tf.Graph, outer: Mapping[Key, tf.Tensor]) -> tf.Graph:
+    """A loop's body or a branch, op for op, inside the current graph."""
+    values: dict[Key, tf.Tensor] = {}
+    with loops.new_function(f"{body.name}_copy") as clone, formulas.unrecorded():
+        clone.inputs = [loops.placeholder_like(tensor) for tensor in body.inputs]
+        twins = {old.op: new.op for old, new in zip(body.inputs, clone.inputs, strict=True)}
+        for op in parents_first(body.get_operations(), walk_back(body.get_operations())):
+            if op not in twins:
+                twins[op] = copy_op(op, [values[key(t)] for t in op.inputs], clone, op.name)
+                for before in op.control_inputs:
+                    graphs.add_control_input(twins[op], twins[before])
+                _keep_gradients(op, twins[op], ChainMap(values, outer))  # type: ignore[arg-type]
+            values.update(zip(map(key, op.outputs), twins[op].outputs, strict=True))
+    clone.outputs = [values[key(tensor)] for tensor in body.outputs]
+    clone.control_outputs = [twins[op] for op in body.control_outputs]
+    carry_regions(body, {op: [twin] for op, twin in twins.items()})
+    return clone
+
+
+def _counterpart(values: Mapping[Key, tf.Tensor], tensor: tf.Tensor) -> tf.Tensor:
     return values.get(key(tensor), tensor) if tf.is_symbolic_tensor(tensor) else tensor

@@ -34,7 +34,13 @@ def open_pair(opening: Opening, planner: BodyPlanner | None = None) -> None:
                 finally:
                     loops.redefine(pair.forward)
                 _take_over(stock, results)
-    forward.let_go(pair.forward)
+    forward.let_go(pair.forward, captured=_captured(stock, pair.forward))
+
+
+def _captured(stock: tf.Operation, loop: tf.Operation) -> list[tf.Tensor]:
+    """What a function's gradient reads from its forward graph, which does not return it yet."""
+    pairs = () if stock.graph is loop.graph else stock.graph.captures
+    return [outer for outer, inner in pairs if forward.is_read(None, inner)]
 
 
 def _take_over(stock: tf.Operation, results: dict[int, tf.Tensor]) -> None:

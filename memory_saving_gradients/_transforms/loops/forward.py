@@ -1,5 +1,6 @@
 """Has a forward loop or conditional keep what a replay needs, and let go of the rest."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import tensorflow as tf
@@ -52,18 +53,22 @@ def keep_last(loop: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
     return loops.add_variable(loop, start, lambda _: tf.identity(tensor))
 
 
-def let_go(op: tf.Operation, running: set[tf.Operation] | None = None) -> None:
+def let_go(
+    op: tf.Operation, running: set[tf.Operation] | None = None, captured: Sequence[tf.Tensor] = ()
+) -> None:
     """Stops filling the lists and optionals that nothing reads, in nested ops too.
 
-    An op with effects makes all its outputs, read or not. XLA drops them by itself.
+    An op with effects makes all its outputs, read or not. XLA drops them by itself. Another
+    graph reads the `captured` ones.
     """
     is_compiled = control_flow.compiled_by_xla(op.graph)
-    is_read = partial(_is_read, running)
+    kept = {t.value_index for t in captured if tf.is_symbolic_tensor(t) and t.op is op}
     for body in control_flow.differentiated_bodies(op):
         unread = set()
         for index, output in enumerate(map(passed_on, body.outputs)):
             is_store = output.op.type in ("TensorListPushBack", "OptionalFromValue")
-            if is_store and output is body.outputs[index] and not is_read(op.outputs[index]):
+            is_unread = index not in kept and not is_read(running, op.outputs[index])
+            if is_store and output is body.outputs[index] and is_unread:
                 unread.add(index)
                 graphs.set_attribute(output.op, UNREAD, True)
                 if not is_compiled:
@@ -79,16 +84,16 @@ def let_go(op: tf.Operation, running: set[tf.Operation] | None = None) -> None:
             if inner.type not in op_types.CALLS:
                 let_go(inner, alive)
             elif not is_compiled:
-                trim_call(inner, partial(_is_read, alive))
+                trim_call(inner, partial(is_read, alive))
     loops.redefine(op)
 
 
-def _is_read(running: set[tf.Operation] | None, tensor: tf.Tensor) -> bool:
+def is_read(running: set[tf.Operation] | None, tensor: tf.Tensor) -> bool:
     returned = tensor.graph.outputs if tensor.graph.building_function else ()
     readers = [op for op in tensor.consumers() if running is None or op in running]
     # Differentiation makes zeros for every output, whether it goes on to use them or not.
     return any(tensor is output for output in returned) or any(
-        _is_read(running, op.outputs[0])
+        is_read(running, op.outputs[0])
         if op.type == "ZerosLike"
         else not graphs.has_attribute(op, IDLE)
         for op in readers

@@ -13,6 +13,7 @@ from ..._analysis.pairs import READS, IsKept, Pair, is_like
 from ..._analysis.shapes import Shapes
 from ..._tensorflow import formulas, graphs, loops, op_types
 from ..._tensorflow.control_flow import differentiated_bodies
+from ..fallback import surviving
 from .backward import open_pair
 
 # An attribute of a loop that is opened under stock tapes too: a scan, or one in a region. Its value
@@ -76,9 +77,10 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[[], A
     is_early = op.graph is not _thread.planned and not _thread.depth and _thread.is_kept
     if is_always or is_early:
         is_kept = _thread.is_kept if _thread.is_kept and not is_always else lambda _: False
-        opening = openings.leanest(Pair(op, built[0], is_kept), Shapes([], {}, _BATCH))
-        if opening.saved > 0:
-            if not is_always:
-                graphs.set_attribute(op, EARLY, True)
-            open_pair(opening)
+        with surviving(_thread.planned or graph):
+            opening = openings.leanest(Pair(op, built[0], is_kept), Shapes([], {}, _BATCH))
+            if opening.saved > 0:
+                if not is_always:
+                    graphs.set_attribute(op, EARLY, True)
+                open_pair(opening)
     return gradients

@@ -18,6 +18,7 @@ from ..._tensorflow import formulas, graphs, op_types
 from ..._tensorflow.differentiation import Request
 from ..copies import copy_op, dummy
 from ..edits import Edits
+from ..fallback import surviving
 from ..gates import SCOPE, Gate, loose_ends
 from ..pooling import pool_again
 from .marks import Region, regions_of
@@ -70,6 +71,7 @@ class _BackwardPass:
             given = filter(tf.is_symbolic_tensor, tf.nest.flatten(seeds, expand_composites=True))
             self._seeds = {(graph.capture(t) if is_apart else t).op for t in given}
             with (
+                surviving(graph),
                 formulas.unrecorded(),
                 graphs.no_control_dependencies(graph),
                 graph.name_scope(None),

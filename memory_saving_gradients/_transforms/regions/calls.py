@@ -13,6 +13,7 @@ from ..._analysis.xla import needs_data_gates
 from ..._tensorflow import concrete, control_flow, functions, graphs
 from ...policies import Policy
 from .. import inline
+from ..fallback import surviving
 from .marks import mark_region
 
 # A policy that is written out anew at each step would otherwise add a twin each time.
@@ -41,7 +42,10 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
         if name not in known:
             if len(known) == _MOST_TWINS:
                 del known[next(iter(known))]
-            known[name] = _trace(function, policy, is_compiled), policy
+            twin = None
+            with surviving(function.graph):
+                twin = _trace(function, policy, is_compiled)
+            known[name] = twin, policy
         return known[name][0]
 
     return twin_of

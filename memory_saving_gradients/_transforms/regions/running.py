@@ -9,6 +9,7 @@ import tensorflow as tf
 from ..._tensorflow import concrete, control_flow, eager, formulas, graphs, op_types
 from ..._tensorflow.differentiation import surround_graph_gradients
 from ...policies import Policy
+from ..fallback import surviving
 from ..loops.hook import always_open
 from .backward import with_regions
 from .calls import twins
@@ -42,7 +43,8 @@ def _marked(policy: Policy | None) -> Iterator[None]:
     start = graphs.operation_count(graph)
     yield
     ops = graph.get_operations()[start:]
-    mark_region(ops, policy)
+    with surviving(graph):
+        mark_region(ops, policy)
     for loop in (op for op in ops if op.type in op_types.LOOPS):
         always_open(loop)
     if control_flow.has_v1_control_flow(graph) and any(map(control_flow.in_v1_control_flow, ops)):

@@ -1,0 +1,59 @@
+"""Control flow inside nested functions and regions. The property tests nest more deeply."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from nested_programs import WIDTH, step_of
+from support import assert_same, compare
+
+import memory_saving_gradients as msg
+
+X = np.random.default_rng(0).normal(size=(2048, WIDTH)).astype("f4")
+
+
+def both_sides(wrappers, leaf, way):
+    steps = [step_of(wrappers.split(", "), leaf, way, is_ours) for is_ours in (False, True)]
+    return [lambda step=step, x=tf.constant(X): step(x) for step in steps]  # noqa: B008
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "leaf", "way"),
+    [
+        ("call, loop, cond", "read", "gradients"),
+        ("call, loop, loop", "write", "tape"),
+        ("twice, else, loop", "custom", "tape"),
+        ("call, long loop", "defun with gradient", "gradients"),
+        ("region, call, long loop", "silu", "eager"),
+        ("region, call, stepping, loop", "write", "eager"),
+        ("region, call, case, long loop", "custom with variables", "stock tape"),
+        ("region, call, long loop", "defun with gradient", "stock tape"),
+    ],
+)
+def test_a_nested_program_saves_and_gives_the_same(wrappers, leaf, way):
+    compare(*both_sides(wrappers, leaf, way), saves=1.3)
+
+
+@pytest.mark.parametrize("branching", ["cond", "else", "case"])
+def test_a_branch_in_a_nested_function_keeps_the_variables_that_its_gradient_reads(branching):
+    stock, ours = both_sides(f"call, {branching}", "read", "gradients")
+    assert_same(ours(), stock())
+    assert msg.last_plan().recomputed
+
+
+@pytest.mark.parametrize("options", [{}, {"device_memory": "16GiB"}], ids=str)
+def test_a_model_trains_with_the_ctc_loss(options):
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(16, 50, 8)).astype("f4"), rng.integers(1, 5, (16, 6))
+    steps = []
+    for is_ours in (False, True):
+        keras.utils.set_random_seed(0)
+        hidden = [keras.layers.Dense(256, "tanh") for _ in range(16)]
+        model = keras.Sequential([keras.Input((50, 8)), *hidden, keras.layers.Dense(5)])
+        model.compile(keras.optimizers.SGD(1e-3), keras.losses.CTC())
+        model = msg.enable(model, **options) if is_ours else model
+        steps.append(lambda m=model: (np.float32(m.train_on_batch(x, labels)), m.get_weights()))
+    if options:
+        assert_same(steps[1](), steps[0]())
+    else:
+        compare(*steps, saves=1.3)
