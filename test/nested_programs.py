@@ -53,8 +53,8 @@ def ctc(_, h):
 class Program:
     """Each side of a comparison gets its own. `wrap` makes a region."""
 
-    def __init__(self, wrap=lambda block: block):
-        self.wrap = wrap
+    def __init__(self, wrap, turns):
+        self.wrap, self.turns = wrap, turns
         self.w, self.counter = tf.Variable(MATRIX), tf.Variable(0.0, trainable=False)
         self.old = old_function()
         self.old_with_gradient = old_function(
@@ -73,13 +73,15 @@ def _loop(_, f):
     return lambda h: tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, f(h)), (0, h))[1]
 
 
-def _long_loop(_, f):
+def _long_loop(program, f):
     """Long enough to be replayed in segments."""
 
     def step(i, h):
         return i + 1, h + f(h) / 8
 
-    return lambda h: tf.while_loop(lambda i, _: i < 7, step, (0, h), maximum_iterations=7)[1]
+    return lambda h: tf.while_loop(lambda *_: True, step, (0, h), maximum_iterations=program.turns)[
+        1
+    ]
 
 
 def _is_finite(h):
@@ -125,13 +127,14 @@ LEAVES = {
     "defun with gradient": lambda program, h: program.old_with_gradient(h),
     "ctc": ctc,
 }
-WAYS = ("gradients", "tape", "stock tape", "eager")
+PLANNED = ("gradients", "tape")
+WAYS = (*PLANNED, "stock tape", "eager")
 
 
-def step_of(wrappers, leaf, way, is_ours, rows=None, **options):
+def step_of(wrappers, leaf, way, is_ours, rows=None, turns=7, **options):
     """Returns a function of `x` that gives the loss, its gradients and the count of writes."""
-    program = Program(msg.checkpoint) if is_ours else Program()
-    block, is_planned = program.block(wrappers, leaf), is_ours and way in WAYS[:2]
+    program = Program(msg.checkpoint if is_ours else lambda block: block, turns)
+    block, is_planned = program.block(wrappers, leaf), is_ours and way in PLANNED
 
     def step(x):
         if way == "gradients":

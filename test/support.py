@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, same_state
 from memory_saving_gradients._analysis.chunks import regions
 from memory_saving_gradients._analysis.chunks.axes import Axis
-from memory_saving_gradients._pipeline import chunking
+from memory_saving_gradients._pipeline import chunking, whole_step
 from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
 
@@ -198,8 +199,37 @@ def nudged_copies():
 
 
 @contextlib.contextmanager
+def counting_copies():
+    """Yields a count of the ops that are copied or replayed to save memory, by type."""
+    create_op, run, counts = graphs.create_op, EagerOp.run, Counter()
+
+    def create_counted(*args):
+        copy = create_op(*args)
+        if re.search("recompute|_replayed", f"{copy.name} {copy.graph!s}"):
+            counts[copy.type] += 1
+        return copy
+
+    def run_counted(op, inputs):
+        counts[op.type] += 1
+        return run(op, inputs)
+
+    with mock.patch.object(graphs, "create_op", create_counted):
+        with mock.patch.object(EagerOp, "run", run_counted):
+            yield counts
+
+
+@contextlib.contextmanager
 def forced_chunks(rows, dim=0):
-    """Under a roomy budget, chunks all that follows this axis of the first input, however small."""
+    """Under a roomy budget, chunks all that follows this axis of the first input, however small.
+
+    Yields a list, which gets an entry each time that a run takes a loop's tensors whole.
+    """
+    whole_runs = []
+
+    def note_whole_runs(overflows, _):
+        flag = tf.reduce_any(overflows)
+        note = tf.numpy_function(lambda is_set: whole_runs.extend([1] * int(is_set)), [flag], [])
+        flag.graph.control_outputs.append(note)
 
     def choose(self, base, limit, edits):
         seed = next(op for op in self._ops if op.type == "Placeholder" and op.name == "x").outputs[
@@ -211,9 +241,12 @@ def forced_chunks(rows, dim=0):
         sized = [(rows, 0, 0.0)] * len(found.loops) if found else []
         return found and chunking.Proposal(found, self._rules, sized, 0.0, base)
 
-    with mock.patch.object(chunking.Chunking, "choose", choose):
-        with mock.patch.object(regions, "_LEAST_GAIN", 0):
-            yield
+    with (
+        mock.patch.object(chunking.Chunking, "choose", choose),
+        mock.patch.object(regions, "_LEAST_GAIN", 0),
+        mock.patch.object(whole_step, "warn_when_unchunked", note_whole_runs),
+    ):
+        yield whole_runs
 
 
 def python(*args, cwd=ROOT, check=True, fresh=False, **variables):

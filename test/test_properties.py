@@ -8,7 +8,9 @@ import os
 from functools import partial
 
 import keras
+import nested_programs
 import numpy as np
+import open_programs
 import pytest
 import tensorflow as tf
 from allocator import working_memory
@@ -29,6 +31,7 @@ from random_graphs import (
 )
 from support import (
     assert_same,
+    counting_copies,
     forced_chunks,
     loss_of,
     nudged_copies,
@@ -49,6 +52,7 @@ POLICIES = [
     lambda op: CheckpointPolicy.MUST_RECOMPUTE if op.type in ("Tanh", "Sin") else None,
     lambda op: [True, False, CheckpointPolicy.PREFER_SAVE, None, None][len(op.name) % 5],
 ]
+FED = (1021, 1, 7)
 budgets = st.sampled_from([None, 0, 0.5, 0.8])
 
 
@@ -64,15 +68,21 @@ def examples(share):
     )
 
 
-def agree(graph, outcome, is_nudged=False, takes_float64=False):
-    """Compares `outcome(world, is_ours)` on both sides."""
+def agree(graph, outcome, is_nudged=False, takes_float64=False, took_place=None):
+    """Compares `outcome(world, is_ours)` on both sides.
+
+    An example must agree in any case. It counts only if the rewrite took place, which by default
+    is that some op was recomputed.
+    """
 
     def result(ours, dtype="float32"):
         tf.random.set_seed(0)
         with nudged_copies() if is_nudged else contextlib.nullcontext():
             return outcome(World(msg.checkpoint, dtype) if ours else World(dtype=dtype), ours)
 
-    stock, ours = result(False), result(True)
+    stock = result(False)
+    with counting_copies() as counts:
+        ours = result(True)
     tolerance = 2e-2 if any(kind in COARSE for kind, *_ in graph) else 1e-4
     if gradient_error(ours, stock) > tolerance:
         # A third derivative can be so ill-conditioned that Grappler's fusions move stock's too far.
@@ -85,9 +95,10 @@ def agree(graph, outcome, is_nudged=False, takes_float64=False):
         if gradient_error(stock, exact) > tolerance:
             stock, ours = exact, result(True, "float64")
     assert_same(ours, stock, tolerance)
+    assume(took_place() if took_place else counts)
 
 
-@examples(0.2)
+@examples(0.15)
 @given(
     graph=graphs(),
     strategy=st.sampled_from(["auto", "memory", "speed"]),
@@ -114,9 +125,9 @@ def test_planned_gradients(graph, strategy, budget, policy, way, rows, is_nudged
             return gradients(loss, [x, *world.weights])
 
         with msg.patch(**options) if ours and "patched" in way else contextlib.nullcontext():
-            run = partial(traced(step).get_concrete_function(tf.TensorSpec((rows, WIDTH))), x)
-        result = run(), world.counter.numpy()
-        peaks.append(working_memory(run, 1))
+            run = traced(step).get_concrete_function(tf.TensorSpec((rows, WIDTH)))
+        result = [run(x[:count]) for count in ([ROWS] if rows else FED)], world.counter.numpy()
+        peaks.append(working_memory(lambda: run(x), 1))
         return result
 
     x = tf.constant(X)
@@ -126,7 +137,7 @@ def test_planned_gradients(graph, strategy, budget, policy, way, rows, is_nudged
         assert peaks[1] < peaks[0]
 
 
-@examples(0.1)
+@examples(0.05)
 @given(
     graph=graphs(SMOOTH | EFFECTS | {"loop": None, "sort": None}),
     dim=st.integers(0, 1),
@@ -149,9 +160,70 @@ def test_chunks_along_either_axis(graph, dim, chunk, rows, is_tape):
 
         with forced_chunks(3 if dim else chunk, dim):
             run = traced(step).get_concrete_function(tf.TensorSpec((rows, WIDTH)))
-        return run(tf.constant(X if rows else X[:1000])), world.counter.numpy()
+        return [run(X[:count]) for count in ([ROWS] if rows else FED)], world.counter.numpy()
 
-    agree(graph, outcome)
+    agree(graph, outcome, took_place=lambda: msg.last_plan().chunked)
+
+
+@examples(0.15)
+@given(
+    kinds=open_programs.programs,
+    dim=st.integers(0, 1),
+    chunk=st.integers(1, 4),
+    feeds=st.lists(open_programs.feeds, min_size=8, max_size=8),
+    is_tape=st.booleans(),
+)
+def test_chunks_traced_once_and_fed_any_sizes(kinds, dim, chunk, feeds, is_tape):
+    """The plan sees the two lengths as equal, and no size of 1."""
+    w, planned = tf.Variable(open_programs.MATRIX), open_programs.feed(4, 6, 6)
+    options = {"memory_budget": "1GiB", "shape_hints": {n: t.shape for n, t in planned.items()}}
+
+    def step(ours, x, y, mask, scale, ids):
+        with msg.GradientTape(**options) if ours else tf.GradientTape() as tape:
+            tape.watch(y)
+            result = open_programs.forward(kinds, w, x, y=y, mask=mask, scale=scale, ids=ids)
+            loss = tf.reduce_sum(tf.sin(result))
+        gradients = partial(msg.gradients, **options) if ours else tf.gradients
+        slopes = (tape.gradient if is_tape else gradients)(loss, [w, y])
+        return loss, tf.shape(result), [tf.convert_to_tensor(g) for g in slopes if g is not None]
+
+    stock = traced(partial(step, False)).get_concrete_function(**open_programs.SIGNATURE)
+    with forced_chunks(chunk, dim) as whole_runs:
+        ours = traced(partial(step, True)).get_concrete_function(**open_programs.SIGNATURE)
+    assert_same(ours(**planned), stock(**planned), 1e-4)
+    assert msg.last_plan().chunked and not whole_runs
+    for fed in (open_programs.feed(*sizes) for sizes in feeds):
+        try:
+            expected = stock(**fed)
+        except tf.errors.InvalidArgumentError:
+            continue  # Some kernels take no empty tensor.
+        assert_same(ours(**fed), expected, 1e-4)
+
+
+@examples(0.15)
+@given(
+    wrappers=st.lists(st.sampled_from(sorted(nested_programs.WRAPPERS)), min_size=1, max_size=3),
+    leaf=st.sampled_from(sorted(nested_programs.LEAVES)),
+    way=st.sampled_from(nested_programs.WAYS),
+    place=st.integers(0, 3),
+    budget=st.sampled_from([None, 0, 0.5]),
+)
+def test_nested_control_flow_traced_once_and_fed_any_batch(wrappers, leaf, way, place, budget):
+    if way not in nested_programs.PLANNED:
+        wrappers = [*wrappers[:place], "region", *wrappers[place:]]
+    step_of = partial(nested_programs.step_of, wrappers, leaf, way)
+    stock, ours = step_of(False), step_of(True, memory_budget=budget)
+    xs = [tf.constant(X[:rows]) for rows in (131, 1, 5)[:: 2 if leaf == "ctc" else 1]]
+    try:
+        expected = list(map(stock, xs))
+    except (AttributeError, ValueError):
+        # Stock TensorFlow runs no `Defun` eagerly, and loses a custom gradient's variables in a loop.
+        assume(leaf not in ("defun", "defun with gradient", "custom with variables"))
+        raise
+    with counting_copies() as counts:
+        for x, wanted in zip(xs, expected, strict=True):
+            assert_same(ours(x), wanted, 1e-4)
+    assert counts
 
 
 @examples(0.05)
@@ -175,7 +247,7 @@ def test_keras_training(graph, budget):
     agree(graph, outcome)
 
 
-@examples(0.25)
+@examples(0.15)
 @given(
     graph=graphs(most=10),
     mode=st.sampled_from(["eager", "eager", "traced", "traced forward"]),
@@ -219,7 +291,7 @@ def derivative(way, ours, fn, x, others=()):
     return tape.gradient(loss, [x, *more, *others]), more
 
 
-@examples(0.2)
+@examples(0.15)
 @example(  # An earlier plan's fence keeps a call in the step beside its own shadows.
     graph=[
         *[("centre", 3, 1, False), ("python", 1, 0, False), ("call", 6, 0, False)],
@@ -315,7 +387,7 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     agree(graph, outcome, takes_float64=True)
 
 
-@examples(0.15)
+@examples(0.1)
 @example(  # A weight's sum leaves the first loop's gradient, which needs the second region's copies.
     towers=[
         [

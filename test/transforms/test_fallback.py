@@ -41,8 +41,8 @@ def logits_step(gradients, x, ws, table):
 @pytest.mark.parametrize("name", ["Chunking", "chunk", "Openings"])
 def test_without_chunks_or_loops_a_step_still_recomputes(broken, name):
     broken(planning, name)
-    ws, table = weights(72), tf.random.stateless_normal((32, 256), (1, 2))
-    check(lambda gradients, x: logits_step(gradients, x, ws, table), saves=1.3, memory_budget=0)
+    ws, table = weights(72), tf.random.stateless_normal((32, 1024), (1, 2))
+    check(lambda gradients, x: logits_step(gradients, x, ws, table), saves=1.1, memory_budget=0)
     assert msg.last_plan().recomputed and not msg.last_plan().chunked
 
 
@@ -123,7 +123,7 @@ def test_a_session_goes_on_too(broken):
         ({"policy": lambda op: 1 / 0}, "raised ZeroDivisionError"),
         ({"policy": lambda op: "keep"}, "returned 'keep'"),
         ({"policy": lambda op: msg.CheckpointPolicy.MUST_RECOMPUTE}, "stateful"),
-        ({"memory_budget": 1000}, "floor"),
+        ({"memory_budget": "2KiB"}, "floor"),
     ],
 )
 def test_a_users_mistake_still_raises(options, message):

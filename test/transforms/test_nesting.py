@@ -13,25 +13,27 @@ X = np.random.default_rng(0).normal(size=(2048, WIDTH)).astype("f4")
 
 
 def both_sides(wrappers, leaf, way):
-    steps = [step_of(wrappers.split(", "), leaf, way, is_ours) for is_ours in (False, True)]
+    steps = [
+        step_of(wrappers.split(", "), leaf, way, is_ours, turns=25) for is_ours in (False, True)
+    ]
     return [lambda step=step, x=tf.constant(X): step(x) for step in steps]  # noqa: B008
 
 
 @pytest.mark.parametrize(
     ("wrappers", "leaf", "way"),
     [
-        ("call, loop, cond", "read", "gradients"),
+        ("call, long loop, cond", "read", "gradients"),
         ("call, loop, loop", "write", "tape"),
-        ("twice, else, loop", "custom", "tape"),
+        ("twice, else, long loop", "custom", "tape"),
         ("call, long loop", "defun with gradient", "gradients"),
         ("region, call, long loop", "silu", "eager"),
-        ("region, call, stepping, loop", "write", "eager"),
-        ("region, call, case, long loop", "custom with variables", "stock tape"),
+        ("else, region, call, stepping, long loop", "write", "eager"),
+        ("region, call, case, long loop", "custom", "stock tape"),
         ("region, call, long loop", "defun with gradient", "stock tape"),
     ],
 )
 def test_a_nested_program_saves_and_gives_the_same(wrappers, leaf, way):
-    compare(*both_sides(wrappers, leaf, way), saves=1.3)
+    compare(*both_sides(wrappers, leaf, way), saves=1.5)
 
 
 @pytest.mark.parametrize("branching", ["cond", "else", "case"])

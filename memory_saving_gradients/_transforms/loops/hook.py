@@ -12,7 +12,7 @@ from ..._analysis.bodies import EARLY
 from ..._analysis.pairs import READS, IsKept, Pair, is_like
 from ..._analysis.shapes import Shapes
 from ..._tensorflow import formulas, graphs, loops, op_types
-from ..._tensorflow.control_flow import differentiated_bodies
+from ..._tensorflow.control_flow import differentiated_bodies, enclosing_function
 from ..fallback import surviving
 from .backward import open_pair
 
@@ -74,7 +74,7 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[[], A
     if len(built) != 1 or (formulas.is_recording() and graph is op.graph):
         return gradients
     graphs.set_attribute(built[0], READS, loops.outputs_read(op, built[0]))
-    is_early = op.graph is not _thread.planned and not _thread.depth and _thread.is_kept
+    is_early = _thread.is_kept and _cannot_wait(op)
     if is_always or is_early:
         is_kept = _thread.is_kept if _thread.is_kept and not is_always else lambda _: False
         with surviving(_thread.planned or graph):
@@ -84,3 +84,12 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[[], A
                     graphs.set_attribute(op, EARLY, True)
                 open_pair(opening)
     return gradients
+
+
+def _cannot_wait(op: tf.Operation) -> bool:
+    """Whether neither the planner nor the replay of a body round the op will see to it."""
+    if not _thread.depth:
+        return op.graph is not _thread.planned
+    # A function's gradient may run after an update, so no replay there runs what reads a variable.
+    is_called = enclosing_function(op.graph) is not enclosing_function(_thread.planned)
+    return is_called and any(tensor.dtype == tf.resource for tensor in op.inputs)

@@ -1,4 +1,11 @@
-"""Each rule against the unchunked op, forward and backward, on random shapes and axes."""
+"""Each rule against the unchunked op, forward and backward, along every axis.
+
+Static and open shapes take turns. With PROPERTY_EXAMPLES set, each axis gets both.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +15,8 @@ from support import assert_same, forced_chunks
 import memory_saving_gradients as msg
 from memory_saving_gradients._analysis.chunks import labels
 from memory_saving_gradients._tensorflow import op_types
+
+IS_THOROUGH = "PROPERTY_EXAMPLES" in os.environ
 
 
 def ids(x, below, dims=2):
@@ -38,21 +47,25 @@ def volumes(x, w):
 
 
 # Each gets a tensor of rank 4 whose last size is 4, and a matrix. With it go the axes that it lets
-# pass, and an op type that must then be chunked. The other axes must end the region, or be summed.
+# pass, and the op types that must then be chunked. The other axes must end the region, or be summed.
 CASES = {
-    "broadcasts": (lambda x, w: tf.nn.bias_add(x * x[:, :, :1] - w[0], w[1]), "0123", "Mul"),
+    "broadcasts": (
+        lambda x, w: tf.nn.bias_add(x * x[:, :, :1] - tf.broadcast_to(w[0], tf.shape(x)), w[1]),
+        "0123",
+        "Mul BiasAdd BiasAddGrad BroadcastTo",
+    ),
     "selects": (
         lambda x, w: tf.where(x > 0, x, w[0]) + tf.compat.v1.where(x[:, 0, 0, 0] > 0, x, -x),
         "0",
-        "Select",
+        "Select SelectV2",
     ),
-    "products": (lambda x, w: tf.matmul(x @ w, x, transpose_b=True), "01", "matmul"),
+    "products": (lambda x, w: tf.matmul(x @ w, x, transpose_b=True), "01", "BatchMatMulV2"),
     "einsums": (
         lambda x, w: tf.einsum("a...c,ed->ad...", tf.einsum("abcd,de->aecb", x, w), w),
         "012",
         "Einsum",
     ),
-    "transposes": (lambda x, w: tf.transpose(x, [2, 0, 3, 1]), "0123", "transpose"),
+    "transposes": (lambda x, w: tf.transpose(x, [2, 0, 3, 1]), "0123", "Transpose"),
     "reshapes": (
         lambda x, w: tf.squeeze(
             tf.reshape(rows(x) @ w, tf.shape(x))[None] + tf.expand_dims(x, 0), 0
@@ -60,9 +73,15 @@ CASES = {
         "012",
         "Reshape",
     ),
-    "sums": (lambda x, w: tf.reduce_mean(x, [0, 1]) * tf.reduce_sum(x, 0, True), "0123", "Mean"),
+    "sums": (
+        lambda x, w: tf.reduce_mean(x, [0, 1]) * tf.reduce_sum(x, 0, True),
+        "0123",
+        "Mean Sum",
+    ),
     "extremes": (
-        lambda x, w: tf.reduce_max(x, 1, True) * tf.reduce_min(x, -1)[..., None],
+        lambda x, w: (
+            tf.stop_gradient(tf.reduce_max(tf.sin(x), 1, True)) * tf.reduce_min(x, -1, True)
+        ),
         "02",
         "Max",
     ),
@@ -73,7 +92,7 @@ CASES = {
             + tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(tf.argmax(x, -1), 4), x @ w)
         ),
         "012",
-        "SparseSoftmax",
+        "SparseSoftmaxCrossEntropyWithLogits SoftmaxCrossEntropyWithLogits OneHot ArgMax",
     ),
     "top": (
         lambda x, w: (
@@ -81,9 +100,9 @@ CASES = {
             + tf.cast(tf.math.in_top_k(tf.argmin(rows(x) @ w, 1), rows(x), 2), x.dtype)[:, None]
         ),
         "012",
-        "TopK",
+        "TopKV2 InTopKV2",
     ),
-    "running": (lambda x, w: tf.reverse(tf.cumsum(x, 1), [2]), "03", "Cumsum"),
+    "running": (lambda x, w: tf.reverse(tf.cumsum(x, 1), [2]), "03", "Cumsum ReverseV2"),
     "counts": (lambda x, w: counts(x), "0123", "Cumsum"),
     "bands": (lambda x, w: tf.linalg.band_part(x, 1, 0), "01", "MatrixBandPart"),
     "resizing": (
@@ -92,23 +111,23 @@ CASES = {
             + tf.pad(tf.tile(x[..., :2], [1, 1, 1, 2]), [[0, 0]] * 3 + [[1, 1]])
         ),
         "012",
-        "concat",
+        "ConcatV2 Split Slice Pad Tile",
     ),
-    "stacks": (lambda x, w: tf.stack(tf.unstack(x, axis=-1)[::-1], 1), "012", "stack"),
+    "stacks": (lambda x, w: tf.stack(tf.unstack(x, axis=-1)[::-1], 1), "012", "Pack Unpack"),
     "strides": (
         lambda x, w: x[:, 1:, None, ..., ::-2] * x[:, -1, None, None, :, 1:3],
         "02",
-        "strided_slice",
+        "StridedSlice StridedSliceGrad",
     ),
     "gathers": (
         lambda x, w: tf.gather(x, [3, 0, 0, 1], axis=3) * tf.gather(w * w, ids(x, 4, 3)),
         "012",
-        "GatherV2",
+        "GatherV2 UnsortedSegmentSum",
     ),
     "dropout": (
         lambda x, w: tf.nn.experimental.stateless_dropout(x[..., :3], 0.3, [1, 2]),
         "012",
-        "StatelessRandom",
+        "StatelessRandomUniformV2",
     ),
     "custom gradient": (
         lambda x, w: tf.nn.silu(tf.grad_pass_through(tf.round)(x * w[0])),
@@ -120,7 +139,15 @@ CASES = {
 }
 
 
+# An open image's size cannot be told without computing it, nor an axis found again once it has been
+# merged with open sizes on both sides.
+ONLY_STATIC = {("images", 0), ("volumes", 0), ("cross-entropies", 1), ("gathers", 1), ("top", 1)}
+# One row, rows that do not divide, more than were planned for, and none.
+FED = [(1, 2, 7, 4), (6, 9, 2, 4), (3, 1, 1, 4), (0, 3, 5, 4)]
+
+
 def check(fn, shape, dim, size, is_open, jit_compile=False):
+    """Returns the types of the ops that ran in chunks."""
     rng = np.random.default_rng(0)
     w, spec = tf.Variable(rng.normal(size=(4, 4)) / 2, dtype=tf.float32), (None, None, None, 4)
 
@@ -134,27 +161,108 @@ def check(fn, shape, dim, size, is_open, jit_compile=False):
         return function.get_concrete_function(tf.TensorSpec(spec if is_open else shape))
 
     options = {"memory_budget": "1GiB", "shape_hints": {"x": shape}}
-    with forced_chunks(size, dim):
+    with forced_chunks(size, dim) as whole_runs:
         ours = traced(lambda *args: msg.gradients(*args, **options))
     stock = traced(tf.gradients)
-    for sizes in [shape, (1, 2, 7, 4), (6, 9, 2, 4)][: 3 if is_open and not jit_compile else 1]:
+    # On an empty batch, stock's own gradient of a depthwise filter is whatever the memory held.
+    for sizes in [shape, *(FED[: -1 if fn is images else None] if is_open else ())]:
         x = tf.constant(rng.normal(size=sizes), tf.float32)
-        assert_same(ours(x), stock(x))
-    return " ".join(msg.last_plan().chunked)
+        try:
+            expected = stock(x)
+        except tf.errors.InvalidArgumentError:
+            assert sizes != shape
+            continue
+        # The mean of nothing is NaN.
+        marked = partial(tf.nest.map_structure, partial(np.nan_to_num, nan=7))
+        assert_same(marked(ours(x)), marked(expected))
+        assert not whole_runs or min(sizes) < 2
+        whole_runs.clear()
+    return {ours.graph.get_operation_by_name(name).type for name in msg.last_plan().chunked}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_chunked_op_gives_what_the_whole_one_does(name):
+def check_axis(name, dim, is_open):
     fn, passing, witness = CASES[name]
-    rng = np.random.default_rng(list(name.encode()))
-    blocked = sorted(set("0123") - set(passing))
-    dims = [rng.choice(list(passing)), rng.choice(blocked or list(passing))]
-    for dim, is_open in zip(dims, rng.permutation([False, True]), strict=True):
-        shape = (*map(int, rng.integers(4, 8, 3)), 4)
-        chunked = check(fn, shape, int(dim), int(rng.integers(1, 4)), is_open)
-        # Some sizes cannot be told without computing the tensor, such as an open image's.
-        is_untold = is_open and name in ("einsums", "images", "top", "volumes")
-        assert dim not in passing or is_untold or witness.lower() in chunked.lower()
+    rng = np.random.default_rng([dim, *name.encode()])
+    shape = (*map(int, rng.integers(4, 8, 3)), 4)
+    chunked = check(fn, shape, dim, int(rng.integers(1, 4)), is_open)
+    if str(dim) in passing and not (is_open and (name, dim) in ONLY_STATIC):
+        assert not set(witness.split()) - chunked
+
+
+@pytest.mark.parametrize("dim", range(4))
+@pytest.mark.parametrize("name", CASES)
+def test_a_chunked_op_gives_what_the_whole_one_does(name, dim):
+    turn = (dim + len(name)) % 2 and (name, dim) not in ONLY_STATIC
+    for is_open in (False, True) if IS_THOROUGH else [turn]:
+        check_axis(name, dim, is_open)
+
+
+def loosened(rule):
+    """The rule with every axis let through, and every missing one summed."""
+
+    def broken(op, sizes):
+        if (found := rule(op, sizes)) is None:
+            return None
+        inputs, outputs = (
+            [tuple(("at", n) if label is None else label for n, label in enumerate(r)) for r in rs]
+            for rs in (found.inputs, found.outputs)
+        )
+        return labels.Labels(inputs, outputs, frozenset().union(*inputs))
+
+    return broken
+
+
+def turned(rule):
+    """The rule with its outputs' labels moved along by one."""
+
+    def broken(op, sizes):
+        found = rule(op, sizes)
+        return found and replace(found, outputs=[(*row[1:], *row[:1]) for row in found.outputs])
+
+    return broken
+
+
+def withdrawn(rule):
+    """For a rule whose labels could only be changed to ones that the sizes refute."""
+    return lambda op, sizes: None
+
+
+# For each rule: one of its op types, a way to break it, and a case and axis that must then fail.
+BREAKS = [
+    ("Mul", turned, "broadcasts", 0),
+    ("BroadcastTo", turned, "broadcasts", 0),
+    ("StatelessRandomUniformV2", withdrawn, "dropout", 0),
+    ("BiasAddGrad", withdrawn, "broadcasts", 0),
+    ("BatchMatMulV2", turned, "products", 0),
+    ("Einsum", turned, "einsums", 0),
+    ("Transpose", turned, "transposes", 0),
+    ("Max", loosened, "extremes", 1),
+    ("Softmax", loosened, "softmax", 3),
+    ("SparseSoftmaxCrossEntropyWithLogits", loosened, "cross-entropies", 3),
+    ("InTopKV2", loosened, "top", 3),
+    ("TopKV2", loosened, "top", 3),
+    ("Cumsum", loosened, "running", 1),
+    ("ReverseV2", loosened, "running", 2),
+    ("MatrixBandPart", loosened, "bands", 2),
+    ("Pad", turned, "resizing", 0),
+    ("ConcatV2", turned, "resizing", 0),
+    ("Pack", turned, "stacks", 0),
+    ("StridedSlice", turned, "strides", 0),
+    ("GatherV2", turned, "gathers", 0),
+    ("UnsortedSegmentSum", withdrawn, "gathers", 0),
+    ("Conv2D", loosened, "images", 1),
+]
+
+
+@pytest.mark.parametrize(("kind", "spoil", "name", "dim"), BREAKS, ids=[row[0] for row in BREAKS])
+def test_a_broken_rule_is_found_out(monkeypatch, kind, spoil, name, dim):
+    monkeypatch.setitem(labels._RULES, kind, spoil(labels._RULES[kind]))
+    with pytest.raises((AssertionError, UserWarning, tf.errors.InvalidArgumentError)):
+        check_axis(name, dim, is_open=False)
+
+
+def test_every_rule_is_broken_once():
+    assert {labels._RULES[kind] for kind, *_ in BREAKS} == set(labels._RULES.values())
 
 
 @pytest.mark.parametrize("is_open", [False, True])
@@ -163,7 +271,7 @@ def test_under_xla_chunks_divide_the_axis_and_draw_the_same(is_open):
         return CASES["dropout"][0](CASES["reshapes"][0](counts(x), w), w)
 
     chunked = check(fn, (2, 9, 5, 4), 1, 4, is_open, jit_compile=True)
-    assert "Reshape" in chunked and "StatelessRandomUniform" in chunked
+    assert {"Reshape", "StatelessRandomUniformV2"} <= chunked
 
 
 def test_every_op_with_a_rule_is_a_real_op():
