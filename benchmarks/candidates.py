@@ -37,7 +37,7 @@ def traced(
     print(f"  {name}", file=sys.stderr, flush=True)
     seconds, before = [], msg.last_plan()
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, input_signature=work.signature)
     def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
         value = loss(inputs, labels)
         start = time.thread_time()

@@ -1,6 +1,7 @@
 """The benchmarks of work whose peak is held by single tensors, all with dropout on."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,14 @@ def chunks(rounds: int) -> Iterator[Row]:
     ):
         # It draws other dropout masks.
         yield {**row, "error": None} if row["gradients"] == by_hand.name else row
+    work = replace(work, signature=[tf.TensorSpec((None, None), tf.int32)] * 2)
+    hints = {"inputs": work.inputs.shape, "labels": work.labels.shape}
+    yield from candidates.compare(
+        "lm-4, open batch and length",
+        [plain(work), ours("default", work, shape_hints=hints)],
+        work.model.variables,
+        rounds,
+    )
     work = models.workload(models.gpt(4, length=1024, words=32768), 1)
     yield from candidates.compare(
         "lm-4, length 1,024", [plain(work), ours("default", work)], work.model.variables, rounds

@@ -20,6 +20,8 @@ class Workload:
     model: keras.Model
     inputs: tf.Tensor
     labels: tf.Tensor
+    signature: list[tf.TensorSpec] | None = None
+    """What the step is traced for, if not for this batch's own shapes."""
 
     def loss(self, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         return cross_entropy(labels, self.model(inputs, training=True))
@@ -51,7 +53,7 @@ class Positions(layers.Layer):
         self.table = self.add_weight(shape=shape[1:], initializer="random_normal")
 
     def call(self, x: Any) -> Any:
-        return x + self.table
+        return x + (self.table if x.shape[1] else self.table[: ops.shape(x)[1]])
 
 
 def transformer_block(length: int, width: int, dropout: float) -> keras.Model:
