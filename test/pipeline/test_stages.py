@@ -65,3 +65,16 @@ def test_largest_batch_reads_its_own_plans_and_not_the_newest(monkeypatch):
     tf.function(lambda x: msg.gradients(x * x, x))(tf.ones([]))
     monkeypatch.setattr(planning, "remember", lambda plan: None)
     assert answer() == expected
+
+
+def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(monkeypatch):
+    (w,), described, describe = weights(1), [], planning.describe
+    monkeypatch.setattr(planning, "describe", lambda *a: described.append(a[0]) or describe(*a))
+
+    def step(gradients, x):
+        body = lambda h: [tf.tanh(tf.tanh(h @ w) @ w)]  # noqa: E731
+        (y,) = tf.while_loop(lambda _: True, body, [x], maximum_iterations=49)
+        return gradients(loss_of(y), w)
+
+    check(step, function={"jit_compile": True})
+    assert described[-1].openings and described[-1].problem.is_serial
