@@ -27,6 +27,10 @@ SUITES = {
     "chunks-llm": "long_context.keras_hub_models",
     "llama": "long_context.llama",
     "length": "long_context.length",
+    "gpu": "gpu.gpu",
+    "gpu-audit": "gpu.audit",
+    "gpu-audit-xla": "gpu.audit_under_xla",
+    "gpu-llama": "gpu.llama",
     "pytorch": "pytorch.frontier",
     "pytorch-long": "pytorch.long_context",
 }

@@ -1,5 +1,6 @@
 """How the benchmarks and the tests measure memory and time. Import it before TensorFlow."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -78,3 +79,32 @@ def same_state(variables: Sequence[Any]) -> Callable[[], None]:
             variable.assign(value)
 
     return restore
+
+
+class CardCounts(ctypes.Structure):
+    """What the mock GPU has counted."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_long)
+        for name in ("launches", "copies_to_host", "copies_to_card", "opened_cards")
+    )
+
+
+def is_mock() -> bool:
+    """Whether the card is the mock of `test/mock_gpu`, which gives no values and no times."""
+    cards = tf.config.list_physical_devices("GPU")
+    details = tf.config.experimental.get_device_details(cards[0]) if cards else {}
+    return bool(details.get("device_name") == "Mock GPU")
+
+
+def card_counts() -> CardCounts:
+    return CardCounts.in_dll(ctypes.CDLL("libcuda.so.1"), "mock_counts")
+
+
+def launches_and_waits(step: Callable[[], Any]) -> tuple[int, int]:
+    """Of one warm step on the mock GPU. Each copy to the host makes it wait for the card."""
+    step()
+    counts = card_counts()
+    launches, waits = counts.launches, counts.copies_to_host
+    step()
+    return counts.launches - launches, counts.copies_to_host - waits

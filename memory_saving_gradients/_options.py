@@ -33,9 +33,15 @@ class Checked:
     """What XLA's compiler has said of a step."""
 
     stretch: float
-    """The planner takes limits in bytes to be this many times as high."""
+    """The planner takes limits to be this many times as high."""
+    plain: int = 0
+    """The compiler's count for the plain step, which a share is taken of, if it is known."""
     peak: int = 0
     """The compiler's count for that plan, once it is known."""
+
+
+# So high that the plain step fits.
+UNLIMITED = Checked(stretch=1e9)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,18 @@ class Options:
     @property
     def has_limit(self) -> bool:
         return self.budget is not None or self.device_memory is not None
+
+    @property
+    def is_plain(self) -> bool:
+        if self.checked and self.checked.stretch == UNLIMITED.stretch:
+            return True
+        return self.budget == Budget(1, is_share=True) and not self.device_memory
+
+    @property
+    def may_be_passed(self) -> bool:
+        """Whether there is a limit that a step could pass. Shares of 0 and 1 only choose a plan."""
+        is_choice = not self.budget or (self.budget.is_share and self.budget.amount in (0, 1))
+        return self.device_memory is not None or not is_choice
 
     @property
     def may_grow(self) -> bool:

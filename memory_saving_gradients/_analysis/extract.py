@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
-from .._tensorflow import control_flow, graphs, op_types, runtime
+from .._tensorflow import cards, control_flow, graphs, op_types
 from ..policies import CheckpointPolicy
 from . import bodies, comparisons, costs, effects, recomputable
 from .buffers import Buffers, Key, key
@@ -137,7 +137,7 @@ class _Extractor:
             frozenset(self._numbered(step.results)),
             self._overhead(ops, forward),
             self._is_compiled,
-            self._is_compiled or not all(map(runtime.allocates_exactly, self._devices)),
+            self._is_compiled or not all(map(cards.allocates_exactly, self._devices)),
         )
         tensors = [op.outputs[index] for op, index in self._numbers]
         return Extraction(

@@ -5,8 +5,9 @@ from itertools import groupby
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types, runtime
+from .._tensorflow import cards, graphs, op_types, runtime
 from .._tensorflow.loops import written_handles
+from . import gpu_kernels
 from .bodies import bodies_of, inner_shapes, is_invariant, running_bytes
 from .costs import is_gpu
 from .shapes import Shapes
@@ -23,10 +24,15 @@ _UPDATES_AT_ONCE = 4
 
 def scratch_bytes(op: tf.Operation, shapes: Shapes, is_compiled: bool = False) -> tuple[int, int]:
     """All of it, and the part that depends on the kernel's inner workings and so may be off."""
-    if op.type in op_types.ALL_CONVOLUTIONS and is_gpu(op.device) and not is_compiled:
-        # cuDNN also copies the operands into a layout of its own.
-        workspace = runtime.cudnn_workspace_limit() or 0
-        return sum(map(shapes.bytes, op.inputs)) + workspace, workspace
+    if is_gpu(op.device) and not is_compiled:
+        size = gpu_kernels.temporaries(op, shapes)
+        if op.type in op_types.ALL_CONVOLUTIONS:
+            workspace = cards.cudnn_workspace_limit() or 0
+            return size + workspace, workspace
+        if size:
+            # The rewrite pools again for a maximum's gradient.
+            is_pooled = op.type in op_types.POOLING_GRADIENTS
+            return size + (shapes.bytes(op.inputs[1]) if is_pooled else 0), 0
     # XLA has kernels of its own, and picks one layout for the whole step.
     if is_compiled and not chunk_loop(op) and op.type not in op_types.LOOPS | op_types.BRANCHES:
         return 0, 0

@@ -231,7 +231,11 @@ class Shapes:
             length = partial[0] or self._lengths.get((items.op, items.value_index), ASSUMED_LENGTH)
             return (length, *(self.batch if size is None else size for size in partial[1:]))
         elif op.type.startswith("CudnnRNN") and tensor.value_index == 3:
-            return (*self.of(op.inputs[0])[:2], *self.of(op.inputs[1])[::2], _reserved(op))
+            # A state is layers x batch x units, or has the batch first if the input does.
+            is_time_major = op.type != "CudnnRNNV3" or op.get_attr("time_major")
+            state = self.of(op.inputs[1])
+            layers = state[:1] if is_time_major else state[1:2]
+            return (*self.of(op.inputs[0])[:2], *layers, *state[2:], _reserved(op))
         return None
 
     def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:

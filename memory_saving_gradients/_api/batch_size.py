@@ -20,7 +20,7 @@ from .._options import (
     parse_options,
 )
 from .._pipeline.choice import BELOW_FLOOR, BelowFloorError
-from .._pipeline.limits import USABLE, device_total
+from .._pipeline.limits import device_total, working_room
 from .._pipeline.planning import plans_of
 from .._pipeline.stages import differentiate
 from .._report.plan import Plan, remember
@@ -66,7 +66,8 @@ def largest_batch(
     >>> msg.largest_batch(loss_fn, (x,), device_memory="1GiB") > 100_000
     True
     """
-    total = device_total(parse_device_memory(device_memory), costs.device_name(""))
+    device = costs.device_name("")
+    total = device_total(parse_device_memory(device_memory), device)
     options = parse_options(checkpoints, memory_budget, policy, shape_hints, None, chunking)
     is_model = is_keras(loss_fn, "Model") and getattr(loss_fn, "optimizer", None) is not None
     arguments = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
@@ -113,7 +114,9 @@ def largest_batch(
         held = (*specs, *traced.variables)
         resident = sum(t.shape.num_elements() * tf.as_dtype(t.dtype).size for t in held)
         peak = runtime.compiled_bytes(step, *specs) if asks_compiler else plan.peak_bytes
-        return float(resident + peak / USABLE)
+        # The share of what is left that can be used depends on how much is held.
+        room = working_room(total, resident, device, is_compiled)
+        return float(resident + peak * ((total - resident) / room if room else 1))
 
     size = _search(needs, total, start=max(leaves[batched[0]].shape[0] or 1, 1))
     if is_compiled:

@@ -164,6 +164,10 @@ class _Enabled:
         self.release()
         self._retrace()
 
+    @property
+    def _is_training(self) -> bool:
+        return self._is_patch or self._sizes.has_trained
+
     def _retrace(self) -> None:
         # A callback may be switching in the middle of `fit`, which would not make it again.
         if self._model.train_function is not None:
@@ -212,7 +216,7 @@ class _Enabled:
                 return autograph.converted(step)(data, *args, **kwargs)
             checked = None
             if needs_rehearsal():
-                options = self._source()
+                options = dataclasses.replace(self._source(), is_training=self._is_training)
                 hints = self._sizes.hints(data, options.shape_hints)
                 checked = rehearse(
                     lambda d, c: planned(c, d, *args, **kwargs), data, hints, options
@@ -229,7 +233,7 @@ class _Enabled:
                     options,
                     checkpoints=options.checkpoints if self._is_patch else self._checkpoints(),
                     shape_hints=self._sizes.hints(data, options.shape_hints),
-                    is_training=self._is_patch or self._sizes.has_trained,
+                    is_training=self._is_training,
                     is_followed=self._sizes.is_following,
                     checked=checked,
                 )

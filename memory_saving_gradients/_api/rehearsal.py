@@ -35,7 +35,7 @@ def rehearse(
     fed = {at: part for at, part in enumerate(parts) if tf.is_symbolic_tensor(part)}
     hinted = {id(tensor): shape for tensor, shape in hints}
     shapes = [tf.TensorShape(hinted.get(id(part), part.shape)) for part in fed.values()]
-    if options.may_grow or not all(shape.is_fully_defined() for shape in shapes):
+    if not options.may_be_passed or not all(shape.is_fully_defined() for shape in shapes):
         return None
     signature = [tf.TensorSpec(part.shape, part.dtype) for part in fed.values()]
 

@@ -1,15 +1,15 @@
-"""Holds a limit in bytes against XLA's own count, and plans again until it is met."""
+"""Holds a limit against XLA's own count, and plans again until it is met."""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
 from .._analysis.resident import Resident
-from .._options import Checked, Options
+from .._options import UNLIMITED, Budget, Checked, Options
 from .._report.plan import Plan
 from .._report.units import format_bytes
-from .choice import BELOW_FLOOR
-from .limits import tightest_limit
+from .choice import BELOW_FLOOR, BelowFloorError
+from .limits import Limit, tightest_limit
 
 _MOST_COMPILATIONS = 4
 # A plan that uses less of its limit than this recomputes more than it must.
@@ -21,35 +21,52 @@ Trace = Callable[[Checked], tuple[Plan | None, Callable[[], int]]]
 
 def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
     """The correction with which the step fits, or else comes nearest, which gives a warning."""
-    in_bytes = (
-        replace(options, budget=None) if options.budget and options.budget.is_share else options
-    )
-    tried: dict[int, Checked] = {}
-    stretch = 1.0
+    tried: dict[tuple[int, int, int], Checked] = {}
+
+    def attempt(checked: Checked) -> tuple[Plan | None, Checked]:
+        plan, count = trace(checked)
+        name = (plan.peak_bytes, len(plan.recomputed), len(plan.chunked)) if plan else None
+        if name and name not in tried:
+            tried[name] = replace(checked, peak=count())
+        return plan, tried[name] if name else checked
+
+    share = options.budget.amount if options.budget and options.budget.is_share else 0
+    plain = attempt(UNLIMITED)[1].peak if 0 < share < 1 else 0
+    stretch, estimates = 1.0, []
     for left in reversed(range(_MOST_COMPILATIONS)):
-        plan, count = trace(Checked(stretch))
+        plan, checked = attempt(Checked(stretch, plain))
         if plan is None:
             return None
-        held = dict.fromkeys(plan.devices, Resident(weights=plan.resident_bytes))
-        limit = tightest_limit([in_bytes], plan.plain_peak_bytes, held, list(plan.devices))
-        assert limit
-        if plan.peak_bytes in tried:
+        limit = _limit(options, plan, plain)
+        if plan.peak_bytes in estimates:
             break
-        peak = count()
-        tried[plan.peak_bytes] = Checked(stretch, peak)
-        fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]
-        is_spare = peak < _WELL_USED * limit.bytes and bool(plan.recomputed or plan.chunked)
-        if fitting and not (is_spare and len(tried) == 1):
+        estimates.append(plan.peak_bytes)
+        fitting = [other for other in tried.values() if other.peak <= limit.bytes]
+        is_spare = checked.peak < _WELL_USED * limit.bytes and bool(plan.recomputed or plan.chunked)
+        if fitting and not (is_spare and len(estimates) == 1):
             break
         # The last try is the floor's.
-        stretch = plan.peak_bytes / max(peak, 1) if left > 1 else 0
+        stretch = plan.peak_bytes / max(checked.peak, 1) if left > 1 else 0
+    if not fitting and not plain and attempt(UNLIMITED)[1].peak <= limit.bytes:
+        fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]
     if fitting:
-        return fitting[-1]
-    assert limit
+        return max(fitting, key=lambda checked: checked.stretch)
     lowest = min(tried.values(), key=lambda checked: checked.peak)
-    warnings.warn(
-        f"{limit.asked} {BELOW_FLOOR}: {format_bytes(lowest.peak)} ({lowest.peak} bytes, by XLA's "
-        "compiler). The floor's plan is used. Raise the budget or use a smaller batch.",
-        stacklevel=2,
-    )
+    message = f"{limit.asked} {BELOW_FLOOR}: {format_bytes(lowest.peak)} ({lowest.peak} bytes, by "
+    message += "XLA's compiler)."
+    ways = "Raise the budget or use a smaller batch."
+    if limit.is_strict and min(estimates) > limit.bytes:
+        raise BelowFloorError(f"{message} {ways}")
+    warnings.warn(f"{message} The floor's plan is used. {ways}", stacklevel=2)
     return lowest
+
+
+def _limit(options: Options, plan: Plan, plain: int) -> Limit:
+    """On the compiler's count. `plain` is its count for the plain step, or 0."""
+    if options.budget and options.budget.is_share and not plain:
+        options = replace(options, budget=None)
+    held = dict.fromkeys(plan.devices, Resident(weights=plan.resident_bytes))
+    limit = tightest_limit([options], plain, held, list(plan.devices), is_compiled=True)
+    assert limit
+    is_budget = options.budget == Budget(limit.bytes, is_share=False)
+    return replace(limit, is_strict=is_budget and not options.is_training)

@@ -20,7 +20,7 @@ from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.text import shortened
 from .._report.units import format_bytes
-from .._tensorflow import op_types, runtime
+from .._tensorflow import cards, op_types
 from .choice import Choice
 from .chunking import Proposal
 from .closed import is_open, why_closed
@@ -204,11 +204,12 @@ def notes_on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
         return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
     if needs_data_gates(step.graph):
-        return ["XLA fuses and orders ops itself, so these peaks are only a guide."]
+        unchecked = " The limit was not checked with its compiler." * options.has_limit
+        return [f"XLA fuses and orders ops itself, so these peaks are only a guide.{unchecked}"]
     uses_cudnn = any(
         op.type in op_types.CONVOLUTIONS and costs.is_gpu(op.device) for op in step.forward
     )
-    if uses_cudnn and runtime.cudnn_workspace_limit() is None:
+    if uses_cudnn and cards.cudnn_workspace_limit() is None:
         return [
             "cuDNN may take up to 8 GiB more, if it is free. Set TF_CUDNN_WORKSPACE_LIMIT_IN_MB "
             "to bound that, and it is counted."

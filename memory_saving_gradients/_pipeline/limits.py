@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from .._analysis.resident import Resident
 from .._options import Checked, Options
 from .._report.units import format_bytes
-from .._tensorflow import runtime
+from .._tensorflow import cards, runtime
 
 # A heap that is nearly full has no free block left that is large enough. This share trains under a
 # real cap on the CPU allocator, in the `largest-batch` benchmark. A GPU has the same allocator.
@@ -26,42 +26,61 @@ class Limit:
 
 
 def tightest_limit(
-    every: Sequence[Options], plain_peak: int, held: Mapping[str, Resident], devices: Sequence[str]
+    every: Sequence[Options],
+    plain_peak: int,
+    held: Mapping[str, Resident],
+    devices: Sequence[str],
+    is_compiled: bool,
 ) -> Limit | None:
     limits = []
     for options in every:
         own = []
         if budget := options.budget:
             asked = f"{budget.amount:g}" if budget.is_share else format_bytes(budget.amount)
-            is_strict = not (budget.is_share or options.is_training)
-            amount = budget.in_bytes(plain_peak)
+            # XLA may need less than any estimate, so only its compiler can refuse a step.
+            is_strict = not (budget.is_share or options.is_training or is_compiled)
+            amount = budget.in_bytes((options.checked and options.checked.plain) or plain_peak)
             own.append(Limit(amount, f"memory_budget={asked}", budget.is_share, is_strict))
         if options.device_memory is not None:
-            own += [_left_of(options.device_memory, d, held.get(d, Resident())) for d in devices]
+            own += [
+                _left_of(options.device_memory, device, held.get(device, Resident()), is_compiled)
+                for device in devices
+            ]
         limits += [_corrected(limit, options.checked) for limit in own]
     return min(limits, key=lambda limit: limit.bytes, default=None)
 
 
 def _corrected(limit: Limit, checked: Checked | None) -> Limit:
-    if checked is None or limit.is_share:
+    if checked is None or (limit.is_share and not limit.bytes):
         return limit
-    return replace(
-        limit,
-        bytes=max(limit.bytes * checked.stretch, 1),
-        is_strict=limit.is_strict and checked.stretch == 1,
-        is_checked=True,
-    )
+    return replace(limit, bytes=max(limit.bytes * checked.stretch, 1), is_checked=True)
 
 
 def device_total(device_memory: int | str, device: str) -> int:
-    return runtime.memory_limit(device) if isinstance(device_memory, str) else device_memory
+    """A card's own size is more than TensorFlow gets of it."""
+    if isinstance(device_memory, int):
+        return cards.allocatable(device, device_memory)
+    return cards.memory_limit(device) or runtime.host_memory_limit()
 
 
-def _left_of(device_memory: int | str, device: str, held: Resident) -> Limit:
+def working_room(total: int, held: int, device: str, is_compiled: bool) -> float:
+    """What a step may use beside the bytes that are `held`."""
+    left: float = max(total - held, 0)
+    if is_compiled and cards.grows(device):
+        # XLA needs one block. The regions that are taken double in size, and so come to at most
+        # twice what they hold. The block is either what they leave, or the end of the last one.
+        left = max(left - held, left / 2)
+    return left * USABLE
+
+
+def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled: bool) -> Limit:
     total = device_total(device_memory, device)
-    left = max(total - held.total, 0) * USABLE
+    left = working_room(total, held.total, device, is_compiled)
+    is_capped = isinstance(device_memory, int) and total < device_memory
+    named = format_bytes(device_memory if isinstance(device_memory, int) else total)
+    named += f", of which TensorFlow gets {format_bytes(total)}," * is_capped
     return Limit(
         left,
-        f"device_memory={format_bytes(total)} leaves {format_bytes(left)} beside "
+        f"device_memory={named} leaves {format_bytes(left)} beside "
         f"{format_bytes(held.total)} of variables and inputs, which",
     )

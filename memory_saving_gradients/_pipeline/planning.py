@@ -87,7 +87,8 @@ def _plan_and_rewrite(
     least = settings.MIN_CHECKPOINT_NODE_SIZE
     extraction = extract(step, shapes, selection, options, least)
     plain, held = _unplanned(extraction), resident(step, shapes)
-    limit = tightest_limit(every, plain.peak + spared_bytes(extraction), held, extraction.devices)
+    stock_peak, is_compiled = plain.peak + spared_bytes(extraction), extraction.problem.is_serial
+    limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
     planner = _Planner(selection, options, limit, plain.peak)
     planned = (planner.plan if is_simple else planner.with_loops)(extraction, plain)
 

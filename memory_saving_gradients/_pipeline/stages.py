@@ -11,7 +11,7 @@ import tensorflow as tf
 from .._analysis.checkpoints import select
 from .._analysis.shapes import infer_shapes, resolve_hints
 from .._analysis.step import GradientCall, find_step, tensors_in
-from .._options import Budget, Options
+from .._options import Options
 from .._report.plan import Plan
 from .._tensorflow import autograph, graphs
 from .._transforms.calls import opened_calls
@@ -65,8 +65,7 @@ def differentiate(
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
     _thread.depth += 1
     try:
-        is_plain = options.budget == Budget(1, is_share=True) and not options.device_memory
-        with noting_pairs(graph, None if is_plain else keeping(options)):
+        with noting_pairs(graph, None if options.is_plain else keeping(options)):
             gradients = stock(seeds)
     finally:
         _thread.depth -= 1

@@ -108,9 +108,12 @@ def _replanned(calls: list[PlannedCall]) -> list[Outcome]:
     if any(planned.call.shadows.calls for planned in calls):
         _check_together(calls, "it calls another tf.function")
         return []
-    if needs_data_gates(graph) or any(planned.is_replicated for planned in calls):
-        # XLA takes no order from us, and replicas must not wait for each other. What is new for
-        # them is the optimizer's state.
+    is_unordered = needs_data_gates(graph) and (
+        calls[1:] or not control_flow.compiled_by_xla(graph)
+    )
+    if is_unordered or any(planned.is_replicated for planned in calls):
+        # XLA takes no order of phases from us, and replicas must not wait for each other. What is
+        # new for them is the optimizer's state.
         is_new = any(options.device_memory for options in every)
         return [_alone(planned) for planned in calls] if is_new or has_chunks else []
     if len(calls) == 1 and not has_chunks and not _is_worth_it(calls[0], live):
@@ -196,7 +199,8 @@ def _check_together(calls: Sequence[PlannedCall], reason: str) -> None:
     fullest = max((planned.outcome for planned in calls), key=lambda o: o.plan.peak_bytes)
     extraction, every = fullest.extraction, [planned.options for planned in calls]
     held = resident(extraction.step, extraction.shapes)
-    limit = tightest_limit(every, fullest.plan.plain_peak_bytes, held, extraction.devices)
+    stock_peak, is_compiled = fullest.plan.plain_peak_bytes, extraction.problem.is_serial
+    limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
     total = sum(planned.outcome.plan.peak_bytes for planned in calls)
     if limit and not limit.is_share and total > limit.bytes and not fullest.choice.is_below_floor:
         warnings.warn(

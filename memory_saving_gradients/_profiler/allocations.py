@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._tensorflow import runtime
+from .._tensorflow import cards, runtime
 
 PINNED = "pinned host"
 
@@ -66,7 +66,7 @@ def recording() -> Iterator[Recording]:
 def _bare_peaks(peaks: dict[str, int]) -> Iterator[None]:
     memory, before = tf.config.experimental, {}
     gpus = (f"/gpu:{index}" for index, _ in enumerate(tf.config.list_logical_devices("GPU")))
-    for gpu in filter(runtime.allocates_exactly, gpus):
+    for gpu in filter(cards.allocates_exactly, gpus):
         memory.reset_memory_stats(gpu)
         before[gpu] = memory.get_memory_info(gpu)["current"]
     yield

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from tensorflow.compiler.xla.service import hlo_pb2
-from tensorflow.python.client import device_lib
 from tensorflow.python.util import _pywrap_determinism, _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -19,17 +18,6 @@ def uses_onednn() -> bool:
 
 def is_deterministic() -> bool:
     return bool(_pywrap_determinism.is_enabled())
-
-
-def allocates_exactly(device: str) -> bool:
-    """CUDA's own pool does. TensorFlow's allocator rounds alike on a CPU and on a GPU."""
-    return "/gpu:" in device and os.environ.get("TF_GPU_ALLOCATOR", "").startswith("cuda_malloc")
-
-
-def cudnn_workspace_limit() -> int | None:
-    """Unless this is set, a convolution takes up to 8 GiB, and does without if it is refused."""
-    mebibytes = os.environ.get("TF_CUDNN_WORKSPACE_LIMIT_IN_MB")
-    return int(mebibytes) * 2**20 if mebibytes else None
 
 
 def compiled_bytes(function: Any, *arguments: Any) -> int:
@@ -46,14 +34,8 @@ def parse_trace(data: bytes) -> Any:
     return xplane_pb2.XSpace.FromString(data)
 
 
-@functools.cache
-def memory_limit(device: str) -> int:
-    """The most that TensorFlow will allocate on a device such as "/gpu:0"."""
-    kind, _, index = device.rpartition("/")[2].partition(":")
-    if kind != "cpu":
-        name = f"/device:{kind.upper()}:{index}"
-        return int(next(d.memory_limit for d in device_lib.list_local_devices() if d.name == name))
-    # For a CPU, TensorFlow reports a nominal 256 MiB.
+def host_memory_limit() -> int:
+    """The most that TensorFlow will allocate on a CPU, for which it reports a nominal 256 MiB."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(physical, int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", physical)) * 2**20)
 

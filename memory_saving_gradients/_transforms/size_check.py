@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from .._analysis.shapes import Shape
 from .._tensorflow import formulas
+from .._tensorflow.host import on_host
 
 
 def warn_when_outgrown(
@@ -30,7 +31,7 @@ def warn_when_outgrown(
     with formulas.unrecorded(), tf.name_scope("size_check"):
         sizes = [tf.size(tensor, tf.int64) for tensor in inputs.values()]
         _warn_once(
-            tf.stack(sizes) > tf.constant(most, tf.int64),
+            lambda: tf.stack(sizes) > tf.constant(most, tf.int64),
             f"{asked} was planned for {planned}, and these inputs are larger, so the step may "
             "need more. Pass the largest shapes that you will feed as shape_hints.",
         )
@@ -39,14 +40,14 @@ def warn_when_outgrown(
 def warn_when_unchunked(overflows: Sequence[tf.Tensor], asked: str) -> None:
     with formulas.unrecorded(), tf.name_scope("size_check"):
         _warn_once(
-            tf.stack(overflows),
+            lambda: tf.stack(overflows),
             f"{asked} was planned with chunks, for open sizes that are equal to each other. In "
             "these inputs they differ, so large tensors are computed whole and the step may need "
             "more. The results are right. Fix those sizes in the function's input signature.",
         )
 
 
-def _warn_once(flags: tf.Tensor, message: str) -> None:
+def _warn_once(flags: Callable[[], tf.Tensor], message: str) -> None:
     """Makes the current function warn the first time that any flag is set."""
     said: list[bool] = []
 
@@ -56,8 +57,10 @@ def _warn_once(flags: tf.Tensor, message: str) -> None:
             warnings.warn(message, stacklevel=2)
         return np.True_
 
-    done = tf.cond(tf.reduce_any(flags), lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
-    flags.graph.control_outputs.append(done.op)
+    with on_host():
+        is_set = tf.reduce_any(flags())
+        done = tf.cond(is_set, lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
+    done.graph.control_outputs.append(done.op)
 
 
 def _only_batch(tensor: tf.Tensor) -> bool:

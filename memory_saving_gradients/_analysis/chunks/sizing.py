@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from ..._tensorflow import op_types
+from ..._tensorflow import cards, control_flow, op_types
 from .. import costs
 from ..buffers import Key, key
 from ..scratch import scratch_bytes
@@ -18,6 +18,8 @@ from .regions import Loop
 _LAGGING = 2
 # A product packs its whole operand anew for each chunk. On a CPU that took this many plain reads.
 _PACKING = 4
+# A draw's chunk is a run of numbers for each head and example, and each run needs its own counter.
+_LAUNCHES_OF_A_RUN = 15
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,9 @@ def measure(
     largest, kernel, sums, work, launches = 0, 0, [0], 0.0, 0
     for at, (op, _, axes, _) in enumerate(loop.splits):
         launches += bool(price(op)) or not is_compiled
+        if op.type in op_types.DRAWS and axes[0] and not is_compiled:
+            runs = math.prod(shapes.of(op.outputs[0])[: axes[0].dim])
+            launches += _LAUNCHES_OF_A_RUN * (1 if is_drawn_at_once(op) else runs)
         made = {} if key(op.outputs[0]) in owner else {key(t): shapes.bytes(t) for t in op.outputs}
         if not all(axes):
             sums.append(sum(made.values()))
@@ -67,9 +72,11 @@ def measure(
         read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
         dead = [alive.pop(k) for k in (*read, *made) if k in alive and last.get(k, at) == at]
         is_reused = op.type in op_types.IN_PLACE and made.get(key(op.outputs[0])) in dead
-        scratch = scratch_bytes(op, shapes, is_compiled)[0]
-        # A convolution unfolds a fixed number of bytes, whatever the batch.
-        if op.type in op_types.BATCHED:
+        scratch, workspace = scratch_bytes(op, shapes, is_compiled)
+        if op.type in op_types.ALL_CONVOLUTIONS and costs.is_gpu(device):
+            kernel, scratch = max(kernel, workspace), scratch - workspace
+        # A CPU's convolution unfolds a fixed number of bytes, whatever the batch.
+        if op.type in op_types.BATCHED and not costs.is_gpu(device):
             kernel, scratch = max(kernel, scratch), 0
         size = sum(made.values())
         growing = max(
@@ -90,6 +97,12 @@ def measure(
     work += costs.overhead(device, 0, 6 * joined)
     lagging = 0 if is_compiled else _LAGGING * largest
     return Measure(loop.length, largest, growing + lagging, fixed, work, turn)
+
+
+def is_drawn_at_once(draw: tf.Operation) -> bool:
+    """Whether one compiled kernel makes all the runs of a chunk, in a step that is not compiled."""
+    is_compiled = control_flow.compiled_by_xla(draw.graph)
+    return not is_compiled and cards.can_compile(costs.device_name(draw.device))
 
 
 def is_view(op: tf.Operation, shapes: Shapes) -> bool:

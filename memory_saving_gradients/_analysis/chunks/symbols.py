@@ -4,6 +4,7 @@ Equal formulas give one symbol, so two sizes that are the same object are proved
 adds no op to the graph until it is built.
 """
 
+import contextlib
 import math
 import operator
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._tensorflow.host import on_host
 from ..buffers import key
 
 
@@ -133,7 +135,8 @@ class Symbols:
                 pending += [part for part in symbol.parts if isinstance(part, Symbol)]
         for symbol in sorted(missing, key=lambda symbol: symbol.number):
             parts = (self._built[p] if isinstance(p, Symbol) else p for p in symbol.parts)
-            self._built[symbol] = symbol.formula(*parts)
+            with contextlib.nullcontext() if symbol.formula is tf.shape else on_host():
+                self._built[symbol] = symbol.formula(*parts)
         return self._built[wanted]
 
 

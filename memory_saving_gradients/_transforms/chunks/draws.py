@@ -7,7 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._analysis.chunks.sizing import is_drawn_at_once
 from ..._tensorflow import loops
+from . import philox
 
 # More runs than this are drawn in a loop.
 _UNROLLED = 16
@@ -18,6 +20,8 @@ def draw_chunk(
 ) -> tf.Tensor:
     """The draw is seen as `before` x `length` x `after`. Returns the chunk's entries in order."""
     _, key, counter, algorithm = inputs
+    if is_drawn_at_once(op) and not (isinstance(before, int) and before == 1):
+        return philox.runs(key, counter, op.outputs[0].dtype, before, length, after, start, rows)
     words = tf.bitcast(counter, tf.int64)
     is_aligned = isinstance(after, int) and not after % 4
     count = rows * after

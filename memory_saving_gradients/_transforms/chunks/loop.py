@@ -13,6 +13,7 @@ from ..._analysis.chunks.labels import counted_value, static_axes
 from ..._analysis.chunks.regions import Loop, untransposed
 from ..._analysis.chunks.whole_shapes import WholeShapes, squeezed_axes
 from ..._tensorflow import control_flow, loops, op_types
+from ..._tensorflow.host import on_host
 from ..copies import copy_op
 from .draws import draw_chunk
 
@@ -101,7 +102,8 @@ class ChunkLoop:
             iteration,
             start,
             list(map(tf.TensorShape, shapes)),
-            trips,
+            # XLA needs the bound. Elsewhere it would put the loop's condition on the card.
+            trips if self._is_compiled() else None,
         )
         return [
             self._joined(result, tensor, axis)
@@ -210,12 +212,8 @@ class ChunkLoop:
             if any(turned):
                 return [tf.matmul(*inputs, *flags)]
         if axis and _takes_a_shape(split):
-            dims, at = self._chunk_dims(op.outputs[0], axis, count), op_types.SHAPED_BY.get(op.type)
-            if at is None:
-                is_axis = tf.equal(tf.range(len(dims)), axis.dim) & self.holds
-                inputs[1] = tf.where(is_axis, tf.cast(dims[axis.dim], inputs[1].dtype), inputs[1])
-            else:
-                inputs[at] = tf.cast(tf.stack(dims), inputs[at].dtype)
+            at = op_types.SHAPED_BY.get(op.type, 1)
+            inputs[at] = self._shape_operand(op, inputs[at], axis, count)
         if op.type in op_types.DRAWS and axis:
             before, after = self._around[key(op.outputs[0]), axis]
             drawn = draw_chunk(op, inputs, before, self._length, after, start, count)
@@ -232,6 +230,18 @@ class ChunkLoop:
             # The chunk's entries all have the value that the earlier chunks counted up in.
             outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)
         return outputs
+
+    def _shape_operand(
+        self, op: tf.Operation, whole: tf.Tensor, axis: Axis, count: Any
+    ) -> tf.Tensor:
+        dims = self._chunk_dims(op.outputs[0], axis, count)
+        if op.type != "Tile" and whole.dtype == tf.int32:
+            return tf.stack(dims)
+        with on_host():
+            if op.type != "Tile":
+                return tf.cast(tf.stack(dims), whole.dtype)
+            is_axis = tf.equal(tf.range(len(dims)), axis.dim) & self.holds
+            return tf.where(is_axis, tf.cast(dims[axis.dim], whole.dtype), whole)
 
     def _is_thin(self, product: Split) -> bool:
         """Whether it multiplies a few rows by a whole matrix, in a CPU's own kernel."""

@@ -11,6 +11,7 @@ from ..._analysis.chunks.whole_shapes import WholeShapes
 from ..._analysis.effects import is_stateful
 from ..._analysis.stand_ins import StandIn, stand_ins_of
 from ..._tensorflow import formulas, graphs
+from ..._tensorflow.host import on_host
 from ..edits import Edits
 from .loop import ChunkLoop
 
@@ -64,9 +65,10 @@ def _overflows(
 ) -> tf.Tensor:
     made = (tensor for split in loop.splits for tensor in split.op.outputs)
     largest = max(made, key=rules.sizes.planned.bytes)
-    dims = tf.stack([shapes.symbols.build(dim) for dim in shapes.made(largest)])
-    is_large = tf.reduce_prod(tf.cast(dims, tf.int64)) > scratch // largest.dtype.size
-    return is_large & tf.logical_not(built.holds)
+    dims = [shapes.symbols.build(dim) for dim in shapes.made(largest)]
+    with on_host():
+        is_large = tf.reduce_prod(tf.cast(dims, tf.int64)) > scratch // largest.dtype.size
+        return is_large & tf.logical_not(built.holds)
 
 
 def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
@@ -77,13 +79,14 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
                 tf.shape(tensor, output.dtype)
             )  # It shares a `ShapeN`, and exists whole.
             continue
-        dims = [tf.cast(shapes.symbols.build(dim), output.dtype) for dim in shapes.of(tensor)]
-        if op.type in ("Rank", "Size"):
-            results.append(
-                tf.cast(len(dims) if op.type == "Rank" else math.prod(dims), output.dtype)
-            )
-        else:
-            results.append(tf.stack(dims) if dims else tf.zeros([0], output.dtype))
+        built = [shapes.symbols.build(dim) for dim in shapes.of(tensor)]
+        with on_host():
+            dims = [tf.cast(dim, output.dtype) for dim in built]
+            if op.type in ("Rank", "Size"):
+                count = len(dims) if op.type == "Rank" else math.prod(dims)
+                results.append(tf.cast(count, output.dtype))
+            else:
+                results.append(tf.stack(dims) if dims else tf.zeros([0], output.dtype))
     return results
 
 

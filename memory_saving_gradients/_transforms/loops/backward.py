@@ -174,9 +174,9 @@ class _Loop:
         stock, replay, spacing, done = self._stock, self._replay, self._spacing, state[0]
         end = stock.inputs[2] - done
         # The last slot holds the last iteration. Each other holds the start of a whole segment.
-        slot = tf.where(
-            tf.equal(done, 0), forward.slot_of(end - 1, spacing), forward.slot_of(end, spacing) - 1
-        )
+        # A `where` would run on the card.
+        is_later = tf.minimum(done, 1)
+        slot = forward.slot_of(end - 1 + is_later, spacing) - is_later
         first, most = self._carry_at(slot), self._longest()
         carried = len(first)
 

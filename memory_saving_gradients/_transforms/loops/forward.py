@@ -9,6 +9,7 @@ from ..._analysis import contents
 from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing, passed_on
 from ..._analysis.step import walk_back
 from ..._tensorflow import control_flow, graphs, loops, op_types
+from ..._tensorflow.host import on_host
 from ..calls import trim_call
 
 # An attribute of a stock gradient op that has been replaced, and no longer does anything.
@@ -18,8 +19,9 @@ IDLE = "_memory_saving_idle"
 def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
     """Every iteration writes its carry here. The last to write to a slot starts a segment."""
     if spacing.density:
-        root = tf.math.ceil(spacing.density * tf.sqrt(tf.cast(iteration, tf.float32)))
-        return tf.minimum(iteration, tf.cast(root, iteration.dtype))
+        with on_host():
+            root = tf.math.ceil(spacing.density * tf.sqrt(tf.cast(iteration, tf.float32)))
+            return tf.minimum(iteration, tf.cast(root, iteration.dtype))
     span = int(spacing.span)
     return iteration if span == 1 else (iteration + (span - 1)) // span
 

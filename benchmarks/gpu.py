@@ -1,0 +1,162 @@
+"""Memory, launches and waits on the mock GPU. A real card gives the memory too.
+
+Run them as `python test/mock_gpu/driver.py -m benchmarks gpu`.
+"""
+
+import gc
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from . import measure  # isort: skip
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+
+from . import candidates, models, varied
+from .candidates import Row
+
+MODELS = ("resnet-56x512", "gpt-12x64", "lm-4", "unet-128x64")
+POLICIES = ("float32", "mixed_bfloat16")
+# The audit's batches are sized for a CPU.
+_LARGER = 16
+# cuDNN's recurrent kernels do not run on the mock, and a branch there may not depend on a value.
+_NOT_ON_THE_MOCK = ("stacked GRUs", "conds")
+
+
+def _card() -> str:
+    if measure.device() != "GPU:0":
+        sys.exit("There is no GPU. Run this as: python test/mock_gpu/driver.py -m benchmarks ...")
+    return "GPU:0"
+
+
+def gpu(_: int) -> Iterator[Row]:
+    """Gradients alone, in a function of the user's own."""
+    _card()
+    for name, is_compiled in itertools.product(MODELS, (False, True)):
+        work = models.by_name(name)
+        ways: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+            "plain": (work.loss, tf.gradients),
+            "default": (work.loss, msg.gradients),
+            "budget 0.5": (work.loss, partial(msg.gradients, memory_budget=0.5)),
+        }
+        if isinstance(work.model, keras.Sequential):
+            by_hand = candidates.segmented(work, 1 if name == "lm-4" else 2, tf.recompute_grad)
+            ways["tf.recompute_grad"] = by_hand, tf.gradients
+        for label, (loss, gradients) in ways.items():
+            print(f"  {name}, {label}", file=sys.stderr, flush=True)
+            before, step = msg.last_plan(), gradient_step(work, loss, gradients, is_compiled)
+            peak, plan = measure.working_memory(step), msg.last_plan()
+            launches, waits = measure.launches_and_waits(step) if measure.is_mock() else (None,) * 2
+            yield {
+                "model": name,
+                "XLA": "yes" if is_compiled else "no",
+                "gradients": label,
+                "MiB": round(peak / measure.MIB),
+                "planned MiB": round(plan.peak_bytes / measure.MIB)
+                if plan and plan is not before
+                else None,
+                "launches": launches,
+                "waits": waits,
+            }
+
+
+def gradient_step(
+    work: models.Workload, loss: Callable[..., Any], gradients: Any, is_compiled: bool = False
+) -> Callable[[], Any]:
+    @tf.function(autograph=False, jit_compile=is_compiled)
+    def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
+        return gradients(loss(inputs, labels), work.model.trainable_variables)
+
+    return lambda: step(work.inputs, work.labels)
+
+
+def audit(_: int, is_compiled: bool = False) -> Iterator[Row]:
+    """Stock Keras steps with Adam, under a budget and under a device's size."""
+    _card()
+    for name, policy in itertools.product(varied.TUNED | varied.UNSEEN, POLICIES):
+        if not (measure.is_mock() and name in _NOT_ON_THE_MOCK):
+            print(f"  {name}, {policy}", file=sys.stderr, flush=True)
+            yield {"model": name, "dtype": policy, **audited(name, policy, is_compiled)}
+
+
+audit_under_xla = partial(audit, is_compiled=True)
+
+
+def audited(name: str, policy: str, is_compiled: bool) -> Row:
+    """The budget is half the plain peak. The device has that much beside what the step holds."""
+    keras.config.set_dtype_policy(policy)
+    work = (varied.TUNED | varied.UNSEEN)[name]()
+    keras.config.set_dtype_policy("float32")
+    inputs, labels = (np.repeat(np.asarray(t), _LARGER, 0) for t in (work.inputs, work.labels))
+    work = replace(work, inputs=tf.constant(inputs), labels=tf.constant(labels))
+    work.model.compile("adam", models.cross_entropy, jit_compile=is_compiled)
+    plain, estimate, _ = _trained(work, memory_budget=1)
+    held = estimate.resident_bytes
+    row: Row = {
+        "plain MiB": round(plain / measure.MIB),
+        "plan over peak": [estimate.peak_bytes / plain],
+    }
+    for option, beside in (("memory_budget", 0), ("device_memory", held)):
+        peak, plan, is_below_floor = _trained(work, **{option: plain // 2 + beside})
+        row["plan over peak"].append(plan.peak_bytes / peak)
+        row[f"peak over {option}"] = (
+            "floor" if is_below_floor else round((peak + beside) / (plain // 2 + beside), 2)
+        )
+    return row | {"plan over peak": ", ".join(f"{ratio:.2f}" for ratio in row["plan over peak"])}
+
+
+def _trained(work: models.Workload, **options: Any) -> tuple[int, msg.Plan, bool]:
+    """The worst of three peaks, the plan, and whether it warned of its floor."""
+    with warnings.catch_warnings(record=True) as said, msg.patch(**options):
+        warnings.simplefilter("always")
+        work.model.train_function = None
+        work.model.make_train_function()
+        batch = [(work.inputs, work.labels)]
+        peak = measure.working_memory(lambda: work.model.train_function(batch))
+    assert not [warning for warning in said if "failed on" in str(warning.message)]
+    plan = msg.last_plan()
+    assert plan
+    return peak, plan, any("floor" in str(warning.message) for warning in said)
+
+
+def llama(_: int) -> Iterator[Row]:
+    """Llama 3.2 1B, built from its configuration, with LoRA and in bfloat16, under stock `fit`."""
+    _card()
+    for is_compiled in (False, True):
+        yield llama_row(65536, is_compiled)
+        gc.collect()
+
+
+def llama_row(length: int, is_compiled: bool, layers: int = 16) -> Row:
+    from keras_hub import models as hub
+
+    sizes = {"num_query_heads": 32, "num_key_value_heads": 8, "intermediate_dim": 8192}
+    backbone = hub.Llama3Backbone(
+        128256, layers, hidden_dim=2048, **sizes, tie_word_embeddings=True, dtype="bfloat16"
+    )
+    backbone.enable_lora(8)
+    model = hub.Llama3CausalLM(backbone, None)
+    model.compile(jit_compile=is_compiled)
+    ids = np.ones((1, length), "i4")
+    inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids, bool)}
+    batch = tf.data.Dataset.from_tensors((inputs, ids, np.ones_like(ids, "f4")))
+    msg.enable(model, device_memory="16GiB")
+    tf.config.experimental.reset_memory_stats(_card())
+    model.fit(batch.repeat(2), verbose=0, shuffle=False)
+    plan = msg.last_plan()
+    assert plan
+    return {
+        "tokens": length,
+        "XLA": "yes" if is_compiled else "no",
+        "GiB in all": round(tf.config.experimental.get_memory_info(_card())["peak"] / 2**30, 1),
+        "planned GiB": round((plan.peak_bytes + plan.resident_bytes) / 2**30, 1),
+        "plain step, planned GiB": round((plan.plain_peak_bytes + plan.resident_bytes) / 2**30),
+    }

@@ -1,0 +1,15 @@
+"""Keeps arithmetic on sizes and counters off the card, for whose results the host would wait."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+
+def on_host() -> Any:
+    """A scope for the ops that a GPU has no host kernel for, such as `where` and casts.
+
+    Do not take a tensor's shape in it, or the tensor is copied to the host.
+    """
+    has_card = tf.config.get_visible_devices("GPU")
+    return tf.device("/device:CPU:0") if has_card else contextlib.nullcontext()
