@@ -15,6 +15,7 @@ from .buffers import Buffers, Key, key
 from .checkpoints import Selection
 from .contents import OPAQUE, kinds_inside
 from .fusion import Fusion
+from .layouts import Layouts
 from .openings import Opening
 from .scratch import scratch_bytes
 from .shapes import Shapes
@@ -49,6 +50,8 @@ class Extraction:
     """What each loop, conditional and call keeps for its gradient, out of the planner's sight."""
     undroppable: dict[int, str]
     """The tensors that a backward op must read from the forward pass, and why."""
+    has_transposes: bool
+    """Whether Grappler will run some ops in another layout."""
     openings: Sequence[Opening] = ()
 
     def why_kept(self, number: int) -> str | None:
@@ -97,6 +100,9 @@ class _Extractor:
         named = {*self._verdicts, *(effects.viewed(tensor).op for tensor in selection.tensors)}
         self._fusion = Fusion(step, shapes, named) if self._is_compiled else None
         self._buffers = Buffers(step, shapes, self._fusion)
+        self._layouts = Layouts(
+            [] if self._is_compiled else [*step.forward, *step.backward], shapes
+        )
         self._obstacles: dict[tf.Operation, str] = {}
         self._devices: dict[str, int] = {}
         self._numbers: dict[Key, int] = {}
@@ -152,6 +158,7 @@ class _Extractor:
             self._obstacles,
             self._hidden,
             undroppable,
+            bool(self._layouts.turned),
         )
 
     def _numbered(self, tensors: Sequence[tf.Tensor]) -> tuple[int, ...]:
@@ -170,7 +177,9 @@ class _Extractor:
         is_forward: bool,
     ) -> Op:
         verdict = self._verdicts.get(op)
-        scratch, workspace = scratch_bytes(op, self._shapes, self._is_compiled)
+        is_turned = op in self._layouts.turned
+        scratch, workspace = scratch_bytes(op, self._shapes, self._is_compiled, is_turned)
+        scratch += self._layouts.transposed_bytes(op)
         spared = self._fusion.spared_seconds(op) if self._fusion else 0
         return Op(
             inputs,

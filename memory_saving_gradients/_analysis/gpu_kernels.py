@@ -20,18 +20,21 @@ _LIKE_INPUT = {
 }
 
 
-def temporaries(op: tf.Operation, shapes: Shapes) -> int:
-    """Without cuDNN's workspace, which only a card can tell."""
+def temporaries(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
+    """Without cuDNN's workspace, which only a card can tell.
+
+    `is_turned` says whether Grappler has the op run with channels first.
+    """
     kind = op.type
     if kind in op_types.ALL_CONVOLUTIONS:
-        return _convolution(op, shapes)
+        return _convolution(op, shapes, is_turned)
     if not op.inputs or not op.outputs:
         return 0
     given, made = shapes.bytes(op.inputs[0]), shapes.bytes(op.outputs[0])
     entries = shapes.elements(op.inputs[0])
+    must_turn = kind in op_types.WITH_LAYOUT and _is_channels_last(op) and not is_turned
     if kind in _LIKE_INPUT:
-        is_turned = not kind.startswith("Fused") or _is_channels_last(op)
-        return _LIKE_INPUT[kind] * given * is_turned
+        return _LIKE_INPUT[kind] * given * (must_turn or kind not in op_types.WITH_LAYOUT)
     if kind in ("LogSoftmax", "Softmax"):
         # The rows' maxima and sums each get a whole tensor, and the sums are at least float32.
         return given + max(given, 4 * entries)
@@ -44,12 +47,11 @@ def temporaries(op: tf.Operation, shapes: Shapes) -> int:
     if kind == "ResizeBilinearGrad":
         return 4 * shapes.elements(op.outputs[0]) * (op.outputs[0].dtype.size < 4)
     if kind in ("AvgPool3D", "MaxPool3D"):
-        return (given + made) * _is_channels_last(op)
+        return (given + made) * must_turn
     if kind in ("AvgPool3DGrad", "AvgPoolGrad", "MaxPool3DGrad"):
         both = made + shapes.bytes(op.inputs[-1])
-        is_turned = kind != "AvgPoolGrad" and _is_channels_last(op)
         # An average's gradient gives cuDNN an input and an output that it does not read.
-        return both * (2 if is_turned else kind != "MaxPool3DGrad")
+        return both * (2 if must_turn and kind != "AvgPoolGrad" else kind != "MaxPool3DGrad")
     return 0
 
 
@@ -58,7 +60,7 @@ def _is_channels_last(op: tf.Operation) -> bool:
     return bool(layout.endswith(b"C") or layout == b"CHANNELS_LAST")
 
 
-def _convolution(op: tf.Operation, shapes: Shapes) -> int:
+def _convolution(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
     if op.type in op_types.INPUT_GRADIENTS:
         image, kernel, result = op.outputs[0], op.inputs[1], op.inputs[2]
     elif op.type in op_types.FILTER_GRADIENTS:
@@ -69,7 +71,7 @@ def _convolution(op: tf.Operation, shapes: Shapes) -> int:
     spatial = slice(-len(window) - 1, -1) if is_last else slice(-len(window), None)
     sizes, strides = shapes.of(image)[spatial], op.get_attr("strides")[spatial]
     is_dense = shapes.of(kernel)[-2:-1] == shapes.of(image)[-1:]
-    is_product = is_last and is_dense and {*window, *strides} == {1}
+    is_product = is_last and not is_turned and is_dense and {*window, *strides} == {1}
     if "Depthwise" in op.type:
         # In half precision, cuDNN takes over from TensorFlow's own kernel.
         return shapes.bytes(image) * (op.type in op_types.INPUT_GRADIENTS and image.dtype.size == 2)
@@ -87,7 +89,7 @@ def _convolution(op: tf.Operation, shapes: Shapes) -> int:
     size = shapes.bytes(kernel) + padded * is_padded
     if op.type in op_types.INPUT_GRADIENTS:
         size += shapes.bytes(image)
-    if is_last and not _runs_channels_last(image.dtype):
+    if is_last and not is_turned and not _runs_channels_last(image.dtype):
         size += shapes.bytes(result) + (0 if op.type in op_types.INPUT_GRADIENTS else padded)
         # The forward kernel lets go of the padded copy once it has turned it.
         size -= min(padded, shapes.bytes(result)) * (is_padded and result.op is op)

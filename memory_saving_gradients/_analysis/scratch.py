@@ -22,10 +22,12 @@ _MOST_UNFOLDED = 25
 _UPDATES_AT_ONCE = 4
 
 
-def scratch_bytes(op: tf.Operation, shapes: Shapes, is_compiled: bool = False) -> tuple[int, int]:
+def scratch_bytes(
+    op: tf.Operation, shapes: Shapes, is_compiled: bool = False, is_turned: bool = False
+) -> tuple[int, int]:
     """All of it, and the part that depends on the kernel's inner workings and so may be off."""
     if is_gpu(op.device) and not is_compiled:
-        size = gpu_kernels.temporaries(op, shapes)
+        size = gpu_kernels.temporaries(op, shapes, is_turned)
         if op.type in op_types.ALL_CONVOLUTIONS:
             workspace = cards.cudnn_workspace_limit() or 0
             return size + workspace, workspace

@@ -17,6 +17,14 @@ FILTER_GRADIENTS = _family(
 ALL_CONVOLUTIONS = CONVOLUTIONS | INPUT_GRADIENTS | FILTER_GRADIENTS
 PRODUCTS = MATMULS | ALL_CONVOLUTIONS | {"Einsum", "XlaEinsum"}
 
+# They have a `data_format`, which Grappler may change on a GPU.
+WITH_LAYOUT = ALL_CONVOLUTIONS - {"Conv"} | _family(
+    "AvgPool AvgPool3D AvgPool3DGrad AvgPoolGrad BiasAdd BiasAddGrad DepthToSpace FusedBatchNorm "
+    "FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3 FusedBatchNormV2 "
+    "FusedBatchNormV3 MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 MaxPoolV2 "
+    "SpaceToDepth"
+)
+
 # Their values exist before the step starts.
 SOURCES = _family(
     "Const HostConst Placeholder PlaceholderV2 PlaceholderWithDefault ReadVariableOp VarHandleOp "

@@ -60,6 +60,8 @@ class _Rewriter:
             elif tick >= forward:
                 self._redirect(op, self._inputs(tick, op))
                 self._keep_grouping(op, number)
+            if tick >= forward and self._extraction.has_transposes and not self._by_data:
+                self._keep_one_layout(tick, op)
             self._ops.append(op)
         self._order()
 
@@ -79,6 +81,28 @@ class _Rewriter:
         reads = problem.ops[number].inputs
         if problem.ops[number].is_regrouped and not problem.saved.isdisjoint(reads):
             graphs.shield_from_grappler(op)
+
+    def _keep_one_layout(self, tick: int, op: tf.Operation) -> None:
+        """Has the op read kept images through a gate.
+
+        Grappler turns some ops to channels first, and transposes their inputs as soon as those
+        exist. A kept tensor would then be held in both layouts.
+        """
+        trace, forward = self._trace, self._trace.problem.forward
+        makers = [int(trace.birth[buffer]) for buffer in trace.reads[tick]]
+        latest = max([self._schedule.gates.get(tick, -1), *makers])
+        if (
+            latest < forward
+            or not effects.is_orderable(op)
+            or not self._may_wait(self._given[tick], latest)
+        ):
+            return
+        gate = Gate([self._ops[latest]], by_data=False)
+        for index, tensor in enumerate(op.inputs):
+            number = self._extraction.number(tensor)
+            is_kept = number is not None and trace.problem.producer[number] < forward
+            if is_kept and tensor.shape.rank in (4, 5):
+                self._edits.redirect(op, index, gate.passed(tensor))
 
     def _may_wait(self, given: int, earlier: int) -> bool:
         return not self._given[earlier] & ~given

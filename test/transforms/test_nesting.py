@@ -23,7 +23,7 @@ def both_sides(wrappers, leaf, way):
     ("wrappers", "leaf", "way"),
     [
         ("call, long loop, cond", "read", "gradients"),
-        ("call, loop, loop", "write", "tape"),
+        ("call, long loop, loop", "write", "tape"),
         ("twice, else, long loop", "custom", "tape"),
         ("call, long loop", "defun with gradient", "gradients"),
         ("region, call, long loop", "silu", "eager"),
