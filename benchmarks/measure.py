@@ -90,6 +90,7 @@ class CardCounts(ctypes.Structure):
     )
 
 
+@cache
 def is_mock() -> bool:
     """Whether the card is the mock of `test/mock_gpu`, which gives no values and no times."""
     cards = tf.config.list_physical_devices("GPU")

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import logging
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -28,7 +29,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_pycollect_makemodule(module_path):
-    if not is_fast(module_path):
+    # A test that has a card to itself configures it too.
+    if not is_fast(module_path) and "ON_A_CARD" not in os.environ:
         importlib.import_module("devices")  # It must configure TensorFlow before any test does.
 
 

@@ -1,5 +1,7 @@
 """Runs Python in a process that has TensorFlow imported but not started, which saves seconds."""
 
+import ctypes.util
+import functools
 import gc
 import multiprocessing
 import os
@@ -7,14 +9,32 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
+
+from mock_gpu import driver
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tensorflow", "keras", "networkx", "scipy.sparse.csgraph"])
 
 
+@functools.cache
+def _start_server():
+    """TensorFlow finds its CUDA driver as it loads. With no real one, that is the mock."""
+    is_mocked = not (driver.why_not() or ctypes.util.find_library("cuda"))
+    path = {"LD_LIBRARY_PATH": driver.environment()["LD_LIBRARY_PATH"]} if is_mocked else {}
+    with mock.patch.dict(os.environ, path):
+        forkserver.ensure_running()
+
+
 def run(args, cwd, env, timeout):
-    """As `subprocess.run` of Python with `args`: a script, or `-m` or `-c` and theirs."""
+    """As `subprocess.run` of Python with `args`: a script, or `-m` or `-c` and theirs.
+
+    The mock GPU has no card unless `env` gives it some.
+    """
+    _start_server()
+    env = {"MOCK_GPUS": "0", **env}
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = CONTEXT.Process(target=_child, args=(args, cwd, env, outputs))

@@ -19,7 +19,7 @@ import tensorflow as tf
 from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, gradient_error, same_state
+from benchmarks.measure import MIB, gradient_error, is_mock, same_state
 from memory_saving_gradients._analysis.chunks import regions
 from memory_saving_gradients._analysis.chunks.axes import Axis
 from memory_saving_gradients._pipeline import chunking, whole_step
@@ -71,7 +71,10 @@ def loss_of(x):
 def assert_same(ours, stock, tolerance=1e-5):
     ours, stock = tf.nest.flatten(ours), tf.nest.flatten(stock)
     assert [type(g) for g in ours] == [type(g) for g in stock]
-    assert (error := gradient_error(ours, stock)) <= tolerance, error
+    if is_mock():
+        assert [g.shape for g in ours] == [g.shape for g in stock]  # It computes no values.
+    else:
+        assert (error := gradient_error(ours, stock)) <= tolerance, error
 
 
 def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
@@ -80,7 +83,7 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
     expected = stock()
     restore()
     result = ours()
-    if not gradient_error(result, expected) <= tolerance:
+    if not (is_mock() or gradient_error(result, expected) <= tolerance):
         # A sum that nearly cancels, as a bias's gradient can, shows each change of fusion. So hold
         # ours to the tolerance without any, and otherwise to stock's own change.
         with without_grappler():

@@ -7,6 +7,7 @@ from functools import cache
 import tensorflow as tf
 
 from .._tensorflow import op_types
+from .._tensorflow.host import callers_device
 from .shapes import Shapes
 
 
@@ -42,9 +43,14 @@ _TENSOR_CORES = {
 _FLOPS_PER_TRANSCENDENTAL = 20
 
 
-@cache
 def device_name(device: str) -> str:
-    """A short name, such as "/gpu:0". An op without a device runs on the first GPU, if any."""
+    """A short name, such as "/gpu:0"."""
+    return _short_name(device or callers_device())
+
+
+@cache
+def _short_name(device: str) -> str:
+    """Where nothing names a device, that is the first GPU, if any."""
     spec = tf.DeviceSpec.from_string(device)
     kind = spec.device_type or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
     task = f"/job:{spec.job}/task:{spec.task or 0}" if spec.job not in (None, "localhost") else ""

@@ -111,9 +111,14 @@ class Chunking:
         best, self._peak = None, base.peak
         for regions in self._candidates():
             measures = self._measures(regions)
-            proposal = self._propose(
-                regions, measures, list(map(self._efficient, measures)), allowed
+            efficient = [(m, self._efficient(m)) for m in measures]
+            # Where the least chunks take a little too long, larger ones may not.
+            tries = ([_balanced(n * more, m.length) for m, n in efficient] for more in (2, 4))
+            proposals = (
+                self._propose(regions, measures, rows, allowed)
+                for rows in ([n for _, n in efficient], *tries)
             )
+            proposal = next(filter(None, proposals), None)
             if (
                 proposal
                 and proposal.trial.peak <= _GOOD_MARGIN * self._peak

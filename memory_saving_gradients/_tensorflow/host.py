@@ -4,6 +4,9 @@ import contextlib
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
+
+HOST = "/device:CPU:0"
 
 
 def on_host() -> Any:
@@ -12,4 +15,9 @@ def on_host() -> Any:
     Do not take a tensor's shape in it, or the tensor is copied to the host.
     """
     has_card = tf.config.get_visible_devices("GPU")
-    return tf.device("/device:CPU:0") if has_card else contextlib.nullcontext()
+    return tf.device(HOST) if has_card else contextlib.nullcontext()
+
+
+def callers_device() -> str:
+    """The eager device scope round the trace. A function's ops that name no device run there."""
+    return str(context.context().device_name or "")

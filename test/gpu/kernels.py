@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from benchmarks.measure import peak_of
+from benchmarks.measure import working_memory
 from memory_saving_gradients._analysis.shapes import Shapes
 from memory_saving_gradients._analysis.step import inputs_first
 from memory_saving_gradients._tensorflow import graphs, op_types
@@ -139,4 +139,4 @@ def measured_scratch(op, shapes):
         return list(copy_op(op, inputs, tf.compat.v1.get_default_graph(), "alone").outputs)
 
     made = sum(tf.size(t, tf.int64).numpy() * t.dtype.size for t in alone(*fed))
-    return max(peak_of(lambda: alone(*fed)) - made, 0)
+    return max(working_memory(lambda: alone(*fed), 2) - made, 0)

@@ -12,8 +12,8 @@ from ..._analysis.chunks.guard import Guard
 from ..._analysis.chunks.labels import counted_value, static_axes
 from ..._analysis.chunks.regions import Loop, untransposed
 from ..._analysis.chunks.whole_shapes import WholeShapes, squeezed_axes
-from ..._tensorflow import control_flow, loops, op_types
-from ..._tensorflow.host import on_host
+from ..._tensorflow import control_flow, graphs, loops, op_types
+from ..._tensorflow.host import HOST, on_host
 from ..copies import copy_op
 from .draws import draw_chunk
 
@@ -226,6 +226,13 @@ class ChunkLoop:
         ]
         graph = tf.compat.v1.get_default_graph()
         outputs = list(copy_op(op, inputs, graph, op.name.rpartition("/")[2], like).outputs)
+        if (
+            counted_value(op) is not None
+            and outputs[0].dtype == tf.int32
+            and costs.is_gpu(op.device)
+        ):
+            # Of a mask's ops on int32, this one alone would run on the card.
+            graphs.set_device(outputs[0].op, HOST)
         if axis and counted_value(op) is not None and [axis.dim] == _running_axes(op):
             # The chunk's entries all have the value that the earlier chunks counted up in.
             outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)

@@ -153,15 +153,20 @@ class _Loop:
         ]
 
     def _carry_at(self, slot: tf.Tensor) -> Tensors:
-        inputs = self._replay.body.inputs
-        return [loops.get_item(self._checkpoints[i], slot, inputs[i]) for i in self._carries]
+        inputs, loop = self._replay.body.inputs, self._pair.forward
+        return [
+            forward.kept_item(loop, self._checkpoints[i], slot, inputs[i]) for i in self._carries
+        ]
 
     def _given(self, carry: Sequence[tf.Tensor]) -> dict[Key, tf.Tensor]:
         inputs = self._replay.body.inputs
         return {
             **{place: _here(tensor) for place, tensor in self._fixed.items()},
             **{key(inputs[i]): value for i, value in zip(self._carries, carry, strict=True)},
-            **{key(t): loops.get_item(items, carry[0], t) for t, items in self._records},
+            **{
+                key(t): forward.kept_item(self._pair.forward, items, carry[0], t)
+                for t, items in self._records
+            },
         }
 
     def _each_step(self, *state: tf.Tensor) -> Tensors:

@@ -5,7 +5,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from ..._analysis import contents
+from ..._analysis import contents, costs
 from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing, passed_on
 from ..._analysis.step import walk_back
 from ..._tensorflow import control_flow, graphs, loops, op_types
@@ -14,6 +14,8 @@ from ..calls import trim_call
 
 # An attribute of a stock gradient op that has been replaced, and no longer does anything.
 IDLE = "_memory_saving_idle"
+
+_SHAPE_ONLY = tf.TensorSpec([0, None, None])
 
 
 def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
@@ -28,14 +30,14 @@ def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
 
 def keep_in_list(loop: tf.Operation, tensor: tf.Tensor, spacing: Spacing = EACH) -> tf.Tensor:
     """Returns a list of the values that a tensor of the body takes."""
-    is_compiled = control_flow.compiled_by_xla(loop.graph)
+    is_compiled, is_shape = control_flow.compiled_by_xla(loop.graph), _goes_as_shape(loop, tensor)
 
     def write(items: tf.Tensor) -> tf.Tensor:
         slot = tf.cast(slot_of(tensor.graph.inputs[0], spacing), tf.int32)
         items = tf.raw_ops.TensorListSetItem(
             input_handle=items,
             index=slot,
-            item=tensor,
+            item=_as_shape(tensor) if is_shape else tensor,
             resize_if_index_out_of_bounds=not is_compiled,
         )
         graphs.set_attribute(items.op, SPACING, list(map(float, spacing)))
@@ -43,8 +45,27 @@ def keep_in_list(loop: tf.Operation, tensor: tf.Tensor, spacing: Spacing = EACH)
 
     with loop.graph.as_default(), graphs.no_control_dependencies(loop.graph):
         size = tf.cast(slot_of(loop.inputs[1], spacing) + 1, tf.int32) if is_compiled else 0
-        empty = loops.reserve_list(tensor, size)
+        empty = loops.reserve_list(_SHAPE_ONLY if is_shape else tensor, size)
     return loops.add_variable(loop, empty, write)
+
+
+def kept_item(loop: tf.Operation, items: tf.Tensor, slot: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """One value from a list of `keep_in_list`."""
+    if not _goes_as_shape(loop, like):
+        return loops.get_item(items, slot, like)
+    _, above, below = tf.unstack(tf.shape(loops.get_item(items, slot, _SHAPE_ONLY)))
+    return above - 1 - below
+
+
+def _goes_as_shape(loop: tf.Operation, tensor: tf.Tensor) -> bool:
+    """A GPU counts on the host, which would wait to read a list's item but knows its shape."""
+    is_counter = tensor.dtype == tf.int32 and tensor.shape.rank == 0
+    return is_counter and costs.is_gpu(loop.device) and not control_flow.compiled_by_xla(loop.graph)
+
+
+def _as_shape(number: tf.Tensor) -> tf.Tensor:
+    sizes = [0, tf.maximum(number, -1) + 1, -1 - tf.minimum(number, -1)]
+    return tf.raw_ops.Empty(shape=sizes, dtype=_SHAPE_ONLY.dtype)
 
 
 def keep_last(loop: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,114 @@
+"""Whole models on a GPU, with and without XLA."""
+
+from functools import partial
+
+import keras
+import pytest
+import tensorflow as tf
+from allocator import working_memory
+from support import WIDTH, chain, compare, loss_of, weights
+
+import memory_saving_gradients as msg
+from benchmarks import candidates, gpu, models
+from benchmarks.measure import MIB
+
+# Products on tensor cores round to 10 bits, and two steps may pick other algorithms.
+TOLERANCE = 1e-2
+
+
+@pytest.mark.parametrize(
+    ("options", "saves"),
+    [({}, 3.5), ({"checkpoints": "speed"}, 2), ({"memory_budget": 0.5}, 2)],
+    ids=["memory", "speed", "budget"],
+)
+def test_a_resnet_saves(options, saves):
+    work = models.by_name("resnet-32x256")
+    ways = tf.gradients, partial(msg.gradients, **options)
+    steps = (gpu.gradient_step(work, work.loss, gradients) for gradients in ways)
+    peaks, plan = compare(*steps, saves, tolerance=TOLERANCE, is_budget=True), msg.last_plan()
+    assert (plan.plain_peak_bytes, plan.peak_bytes) == pytest.approx(peaks, rel=0.15)
+
+
+def test_a_resnet_saves_with_marks():
+    work = models.by_name("resnet-32x256")
+    marked = candidates.segmented(work, 2, lambda segment: lambda x: msg.mark(segment(x)))
+    ways = (work.loss, tf.gradients), (marked, msg.gradients_collection)
+    compare(*(gpu.gradient_step(work, *way) for way in ways), saves=2.5, tolerance=TOLERANCE)
+
+
+def test_a_resnet_trains_on_a_card_that_plain_gradients_overflow():
+    small = [tf.config.LogicalDeviceConfiguration(memory_limit=600)]
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], small)
+    work = models.by_name("resnet-32x256")
+    gpu.gradient_step(work, work.loss, partial(msg.gradients, device_memory="auto"))()
+    assert msg.last_plan().plain_peak_bytes > 600 * MIB
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        gpu.gradient_step(work, work.loss, tf.gradients)()
+
+
+@pytest.mark.mock(TF_GPU_ALLOCATOR="cuda_malloc_async")
+@pytest.mark.parametrize("name", ["squeeze and excite", "WaveNet"])
+def test_limits_hold_where_grappler_turns_the_layout(name):
+    row = gpu.audited(name, "float32", is_compiled=False)
+    assert row["peak over memory_budget"] <= 1 and row["peak over device_memory"] <= 1
+
+
+def dense_stack(width, rows):
+    layers = [keras.layers.Dense(width, "tanh") for _ in range(10)]
+    model = keras.Sequential([keras.Input((width,)), *layers])
+    model.compile("adam", "mse", jit_compile=True)
+    x = tf.ones((rows, width))
+    return model, lambda: model.train_on_batch(x, x)
+
+
+def test_under_xla_a_budget_that_the_plain_step_meets_is_not_refused():
+    model, step = dense_stack(4096, 512)
+    budget = working_memory(step, 1) + MIB
+    msg.enable(model, memory_budget=budget)
+    assert working_memory(step, 1) <= budget < sum(4 * w.numpy().size for w in model.weights)
+
+
+def test_under_xla_a_share_is_one_of_the_compilers_count():
+    model, step = dense_stack(256, 2**16)
+    plain = working_memory(step, 1)
+    msg.enable(model, memory_budget=0.6)
+    assert 0.3 * plain < working_memory(step, 1) <= 0.6 * plain
+    assert "compiler gives" in str(msg.last_plan())
+
+
+def test_a_compiled_function_of_ones_own_keeps_near_its_budget_and_says_it_was_not_checked():
+    work = models.workload(models.unet(levels=3, nested=True), 32)
+    plain = gpu.gradient_step(work, work.loss, tf.gradients, is_compiled=True)
+    budget = int(0.7 * working_memory(plain, 1))
+    ours = gpu.gradient_step(work, work.loss, partial(msg.gradients, memory_budget=budget), True)
+    compare(plain, ours, saves=1 / 0.7, tolerance=TOLERANCE, is_budget=True)
+    assert "not checked" in " ".join(str(msg.last_plan()).split())
+
+
+@pytest.mark.mock(MOCK_GPUS=2)
+def test_each_of_two_replicas_keeps_to_the_budget():
+    # The mock has no NCCL.
+    strategy = tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice())
+    with strategy.scope():
+        ws, optimizer = weights(), keras.optimizers.Adam()
+        optimizer.build(ws)
+    xs = strategy.experimental_distribute_values_from_function(lambda _: tf.ones((2**18, WIDTH)))
+    cards, memory = ("GPU:0", "GPU:1"), tf.config.experimental
+
+    def peaks(**options):
+        def replica(x):
+            with msg.GradientTape(**options) as tape:
+                loss = loss_of(chain(x, ws))
+            optimizer.apply(tape.gradient(loss, ws), ws)
+
+        step = tf.function(lambda xs: strategy.run(replica, [xs]), autograph=False)
+        step(xs)
+        for card in cards:
+            memory.reset_memory_stats(card)
+        held = [memory.get_memory_info(card)["current"] for card in cards]
+        step(xs)
+        return [memory.get_memory_info(c)["peak"] - n for c, n in zip(cards, held, strict=True)]
+
+    for limit in {"memory_budget": "600MiB"}, {"device_memory": "632MiB"}:
+        assert all(200 * MIB < peak <= 600 * MIB for peak in peaks(**limit))
+    assert min(peaks(memory_budget=1)) > 1000 * MIB
