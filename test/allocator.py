@@ -1,5 +1,7 @@
 """Counts a step's memory so that the count does not depend on which tests ran before."""
 
+import os
+
 import tensorflow as tf
 
 from benchmarks.measure import device, peak_of
@@ -35,7 +37,8 @@ def peaks(step, runs, is_warm=False):
     """The peaks of several steps, after one step to warm up."""
     if not is_warm:
         step()
-    _fillers = fill_holes()
+    # A test on a card has its process to itself.
+    _fillers = [] if "ON_A_CARD" in os.environ else fill_holes()
     return [peak_of(step) for _ in range(runs)]
 
 

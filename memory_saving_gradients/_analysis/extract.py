@@ -196,6 +196,7 @@ class _Extractor:
             follows=follows,
             is_regrouped=not (is_forward or self._is_compiled) and effects.may_be_regrouped(op),
             orderable=effects.is_orderable(op),
+            is_queued=costs.is_gpu(op.device),
         )
 
     def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:

@@ -50,6 +50,8 @@ _USED = 0.8
 # The shares of the hungriest loop's memory that are tried for the others, and what that may add.
 _GROWTH, _SAME_PEAK = (1, 0.7, 0.4), 1.1
 _MOST_TRIES = 4
+# Where nothing fits, chunks that take twice the time must leave at most this share of the peak.
+_WORTH_A_CRAWL = 0.98
 # tf.distribute unpacks its inputs in a cond.
 _FED = op_types.BRANCHES | {"IteratorGetNext", "OptionalGetValue", "Placeholder"}
 
@@ -157,7 +159,7 @@ class Chunking:
                 proposal = self._propose(
                     regions, measures, rows, trial.seconds if trial.fits else math.inf
                 )
-                if proposal and _rank(proposal.trial) < _rank(trial):
+                if proposal and _is_better(proposal.trial, trial):
                     best, trial = proposal, proposal.trial
                     self._peak = limit
                 if not proposal or proposal.trial.fits:
@@ -325,7 +327,7 @@ class Chunking:
             ops[at] = replace(
                 ops[at], inputs=(), cost=0.0, scratch=0, workspace=0, recompute=recompute
             )
-        for loop, (_, scratch, _) in zip(regions.loops, sized, strict=True):
+        for loop, (_, scratch, seconds) in zip(regions.loops, sized, strict=True):
             places = [number[split.op] for split in loop.splits if split.op in number]
             if places:
                 entries = (t for t, _ in loop.entries if untransposed(loop, t) is None)
@@ -340,6 +342,11 @@ class Chunking:
                 ops[at] = replace(
                     ops[at], inputs=inputs, scratch=scratch + sums, pieces=PIECES, in_place=False
                 )
+                # Under a limit a forward loop may run again. One op can stand for that only if
+                # it makes all the loop's results.
+                is_alone = all(number.get(split.op) == at for split, _ in loop.exits)
+                if is_alone and self._options.has_limit:
+                    ops[at] = replace(ops[at], cost=seconds, recompute=problem.ops[at].recompute)
         return replace(extraction, problem=replace(problem, ops=tuple(ops), sizes=tuple(sizes)))
 
 
@@ -348,5 +355,8 @@ def _balanced(rows: int, length: int) -> int:
     return math.ceil(length / math.ceil(length / min(max(rows, 1), length)))
 
 
-def _rank(trial: Trial) -> tuple[bool, float]:
-    return not trial.fits, trial.seconds if trial.fits else trial.peak
+def _is_better(trial: Trial, other: Trial) -> bool:
+    if trial.fits or other.fits:
+        return trial.fits and (not other.fits or trial.seconds < other.seconds)
+    is_crawling = trial.seconds > 2 * other.seconds > 0
+    return trial.peak < (_WORTH_A_CRAWL if is_crawling else 1) * other.peak

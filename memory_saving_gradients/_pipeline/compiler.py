@@ -14,6 +14,9 @@ from .limits import Limit, tightest_limit
 _MOST_COMPILATIONS = 4
 # A plan that uses less of its limit than this recomputes more than it must.
 _WELL_USED = 0.75
+# No plain step is compiled that is planned at this many times the limit. It could not fit, and XLA
+# may run the host out of memory as it folds such a step's masks.
+_MOST_MISJUDGED = 8
 
 # Traces the step. Returns its plan, if it has one, and a function that compiles it and counts.
 Trace = Callable[[Checked], tuple[Plan | None, Callable[[], int]]]
@@ -47,7 +50,8 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
             break
         # The last try is the floor's.
         stretch = plan.peak_bytes / max(checked.peak, 1) if left > 1 else 0
-    if not fitting and not plain and attempt(UNLIMITED)[1].peak <= limit.bytes:
+    is_plain_near = plan is not None and plan.plain_peak_bytes <= _MOST_MISJUDGED * limit.bytes
+    if not fitting and not plain and is_plain_near and attempt(UNLIMITED)[1].peak <= limit.bytes:
         fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]
     if fitting:
         return max(fitting, key=lambda checked: checked.stretch)

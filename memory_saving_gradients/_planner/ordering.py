@@ -146,7 +146,7 @@ class _Orderer:
                 laggards.append(earlier)
                 open_ticks &= ~self._known_over(tick, [earlier])
             else:
-                together, most = together + held, max(most, held)
+                together, most = together + held, max(most, 0 if other.is_queued else held)
         self._memory[op.device, tick] += most
         self._worst[op.device, tick] += together
         return laggards

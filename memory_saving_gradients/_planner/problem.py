@@ -49,6 +49,8 @@ class Op:
     """Grappler may fold this op's input away, so it needs a gate, and no gate can wait for it."""
     orderable: bool = True
     """Whether it may wait for another op, or be waited for. Not so inside v1 control flow."""
+    is_queued: bool = False
+    """Whether its device runs one kernel at a time, as a GPU does. It may still be put off."""
 
 
 @dataclass(frozen=True)
