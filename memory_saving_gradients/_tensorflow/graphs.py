@@ -118,6 +118,10 @@ def shield_from_grappler(op: tf.Operation) -> None:
     set_attribute(op, "_grappler_do_not_remove", True)
 
 
+def expose_to_grappler(op: tf.Operation) -> None:
+    op._clear_attr("_grappler_do_not_remove")
+
+
 def set_device(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 

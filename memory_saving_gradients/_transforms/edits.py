@@ -69,6 +69,11 @@ class Edits:
             self._undo.callback(graphs.remove_control_input, second, first)
             graphs.add_control_input(second, first)
 
+    def shield(self, op: tf.Operation) -> None:
+        """From Grappler. A copy that is taken back must not be, or it would still run."""
+        self._undo.callback(graphs.expose_to_grappler, op)
+        graphs.shield_from_grappler(op)
+
     def release(self, first: tf.Operation, second: tf.Operation) -> None:
         self._undo.callback(graphs.add_control_input, second, first)
         graphs.remove_control_input(second, first)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from .._analysis import effects
-from .._tensorflow import op_types
+from .._tensorflow import graphs, op_types
 from .copies import copy_op
 from .edits import Edits
 
@@ -26,11 +26,21 @@ def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
     return [op for op in ops if op not in read and any(map(effects.is_differentiable, op.outputs))]
 
 
+def end_of(op: tf.Operation | tf.Tensor) -> tf.Operation | tf.Tensor:
+    """What to wait for. A control edge from a call waits for its effects, not for its results."""
+    is_call = isinstance(op, tf.Operation) and op.type in op_types.CALLS
+    read = [t for t in op.outputs if effects.is_data(t.dtype) and t.consumers()] if is_call else []
+    if not read:
+        return op
+    with op.graph.as_default(), tf.device(op.device):
+        return graphs.identity_n(read[:1], "done")[0].op
+
+
 class Gate:
     """Opens when the given ops have run, or the given tensors exist."""
 
     def __init__(self, after: Sequence[tf.Operation | tf.Tensor], by_data: bool) -> None:
-        self._after, self._by_data = after, by_data
+        self._after, self._by_data = after if by_data else list(map(end_of, after)), by_data
         self._passed: dict[tuple[tf.Operation, int], tf.Tensor] = {}
         self._open: tf.Tensor | None = None
 

@@ -10,6 +10,7 @@ from .._analysis.step import ancestry, descendants
 from .._analysis.whole_step import live_ops
 from .._tensorflow import graphs
 from .edits import Edits
+from .gates import end_of
 
 
 def bypass_joins(graph: tf.Graph, seeds: Sequence[tf.Operation], edits: Edits) -> None:
@@ -32,7 +33,7 @@ def run_after(earlier: Extraction, later: Extraction, edits: Edits) -> None:
     fence = graphs.create_op(graph, "NoOp", [], [], {}, "phase")
     for index, op in enumerate(earlier.ops):
         if index not in read and index >= problem.forward and effects.is_orderable(op):
-            edits.order(op, fence)
+            edits.order(end_of(op), fence)
     for op, described in zip(later.ops, later.problem.ops, strict=True):
         if not described.inputs and described.follows < 0 and described.orderable:
             edits.order(fence, op)

@@ -6,13 +6,14 @@ from .._analysis import effects
 from .._analysis.buffers import Key, key
 from .._analysis.extract import Extraction
 from .._analysis.sessions import Demands
+from .._analysis.shapes import Shape
 from .._analysis.step import inputs_first, walk_back
 from .._analysis.xla import needs_data_gates
 from .._planner.ordering import Schedule
 from .._tensorflow import formulas, graphs, op_types
 from .copies import copy_op
 from .edits import Edits
-from .gates import SCOPE, Gate, loose_ends
+from .gates import SCOPE, Gate, end_of, loose_ends
 from .pooling import pool_again
 
 
@@ -60,6 +61,12 @@ class _Rewriter:
             elif tick >= forward:
                 self._redirect(op, self._inputs(tick, op))
                 self._keep_grouping(op, number)
+            if (
+                tick >= forward
+                and not self._by_data
+                and self._may_spread(self._extraction.ops[number])
+            ):
+                self._edits.shield(op)
             if tick >= forward and self._extraction.has_transposes and not self._by_data:
                 self._keep_one_layout(tick, op)
             self._ops.append(op)
@@ -80,7 +87,23 @@ class _Rewriter:
         problem = self._trace.problem
         reads = problem.ops[number].inputs
         if problem.ops[number].is_regrouped and not problem.saved.isdisjoint(reads):
-            graphs.shield_from_grappler(op)
+            self._edits.shield(op)
+
+    def _may_spread(self, op: tf.Operation) -> bool:
+        """Whether Grappler could make `(x * column) * row` into `x * (column * row)`.
+
+        That product is as large as `x` and waits for no gate, as in an RMS normalisation.
+        """
+        shapes = self._extraction.shapes
+
+        def small(other: tf.Operation) -> list[Shape]:
+            whole = shapes.elements(other.outputs[0])
+            return [shapes.of(t) for t in other.inputs if 1 < shapes.elements(t) < whole]
+
+        if op.type not in ("Add", "AddV2", "Mul") or not (own := small(op)):
+            return False
+        readers = (r for r in op.outputs[0].consumers() if r.type == op.type and r in shapes)
+        return any(shape not in own for reader in readers for shape in small(reader))
 
     def _keep_one_layout(self, tick: int, op: tf.Operation) -> None:
         """Has the op read kept images through a gate.
@@ -126,7 +149,7 @@ class _Rewriter:
             ):
                 continue
             if not self._by_data:
-                self._edits.order(before, op)
+                self._edits.order(end_of(before), op)
             elif op.type in op_types.DRAWS and tick < forward:
                 # XLA would draw every dropout's noise at the start, and hold it.
                 self._gate(earlier, self._given[tick]).hold(op, self._edits)
