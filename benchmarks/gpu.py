@@ -1,13 +1,15 @@
 """Memory, launches and waits on the mock GPU. A real card gives the memory too.
 
-Run them as `python test/mock_gpu/driver.py -m benchmarks gpu`.
+Run them as `python test/mock_gpu/driver.py -m benchmarks gpu`. BENCHMARK_MODELS names other
+models, with commas between.
 """
 
 import gc
 import itertools
+import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,10 +39,14 @@ def _card() -> str:
     return "GPU:0"
 
 
+def _chosen(names: Iterable[str]) -> list[str]:
+    return os.environ.get("BENCHMARK_MODELS", ",".join(names)).split(",")
+
+
 def gpu(_: int) -> Iterator[Row]:
     """Gradients alone, in a function of the user's own."""
     _card()
-    for name, is_compiled in itertools.product(MODELS, (False, True)):
+    for name, is_compiled in itertools.product(_chosen(MODELS), (False, True)):
         work = models.by_name(name)
         ways: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
             "plain": (work.loss, tf.gradients),
@@ -81,7 +87,7 @@ def gradient_step(
 def audit(_: int, is_compiled: bool = False) -> Iterator[Row]:
     """Stock Keras steps with Adam, under a budget and under a device's size."""
     _card()
-    for name, policy in itertools.product(varied.TUNED | varied.UNSEEN, POLICIES):
+    for name, policy in itertools.product(_chosen(varied.TUNED | varied.UNSEEN), POLICIES):
         if not (measure.is_mock() and name in _NOT_ON_THE_MOCK):
             print(f"  {name}, {policy}", file=sys.stderr, flush=True)
             yield {"model": name, "dtype": policy, **audited(name, policy, is_compiled)}

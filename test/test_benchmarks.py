@@ -5,6 +5,7 @@ import json
 
 import pytest
 import tensorflow as tf
+from mock_gpu import driver
 from support import documented, python
 
 
@@ -40,3 +41,11 @@ def test_compiling_for_an_h100_without_its_compiler_names_the_extra():
         pytest.skip("The compiler is installed.")
     done = documented("python benchmarks/xla_gpu.py h100", check=False, fresh=True)
     assert done.returncode == 2 and '".[h100]"' in done.stderr
+
+
+@pytest.mark.skipif(bool(driver.why_not()), reason=str(driver.why_not()))
+def test_the_mock_gpu_runs_a_suite_and_counts_its_launches(tmp_path):
+    start = "python test/mock_gpu/driver.py"
+    documented(start, "--output", tmp_path, fresh=True, BENCHMARK_MODELS="resnet-8x256")
+    plain, default, *_ = json.loads((tmp_path / "gpu.json").read_text())
+    assert default["MiB"] < 0.8 * plain["MiB"] and default["launches"] > plain["launches"]

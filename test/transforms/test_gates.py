@@ -1,7 +1,7 @@
 """Copies wait for their turn, whatever TensorFlow makes of the graph afterwards."""
 
 import tensorflow as tf
-from support import WIDTH, chain, check, loss_of, weights
+from support import check, loss_of
 
 import memory_saving_gradients as msg
 from memory_saving_gradients._transforms.gates import Gate
@@ -24,11 +24,13 @@ def test_a_gate_after_a_call_waits_for_its_result():
 
 
 def test_a_normalisations_two_factors_are_not_multiplied_out_ahead_of_their_gate():
-    ws, scale = weights(), tf.Variable(tf.linspace(0.5, 1.5, WIDTH))
+    scales = [tf.Variable(tf.linspace(0.5, 1.5, 4096)) for _ in range(36)]
 
-    def normalised(_, x):
-        x = tf.sin(x)
-        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, True) + 1) * scale
+    def step(gradients, x):
+        h = x
+        for scale in scales:
+            h = tf.sin(h * tf.math.rsqrt(tf.reduce_mean(h * h, -1, True) + 1) * scale)
+        return gradients(loss_of(h), x)
 
-    _, peak = check(lambda gradients, x: gradients(loss_of(chain(x, ws, normalised)), ws), saves=4)
+    _, peak = check(step, tf.random.stateless_normal((64, 4096), (1, 2)), saves=3)
     assert peak < 1.25 * msg.last_plan().peak_bytes
