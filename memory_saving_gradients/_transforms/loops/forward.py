@@ -65,7 +65,7 @@ def _goes_as_shape(loop: tf.Operation, tensor: tf.Tensor) -> bool:
 
 def _as_shape(number: tf.Tensor) -> tf.Tensor:
     sizes = [0, tf.maximum(number, -1) + 1, -1 - tf.minimum(number, -1)]
-    return tf.raw_ops.Empty(shape=sizes, dtype=_SHAPE_ONLY.dtype)
+    return tf.fill(sizes, 0.0)
 
 
 def keep_last(loop: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
