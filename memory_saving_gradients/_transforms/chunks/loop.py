@@ -117,8 +117,13 @@ class ChunkLoop:
 
         Grappler would make whole zeros a constant, which holds its memory between steps too.
         """
-        dims = self._dims[key(tensor)]
-        return tf.zeros(dims if self._is_compiled() else [1] * len(dims), _wide(tensor.dtype))
+        dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
+        if not self._is_compiled():
+            return tf.zeros([1] * len(dims), dtype)
+        entries = [self._turned.get(key(entry), entry) for entry, _ in self._loop.entries]
+        # Before XLA sees them, TensorFlow would work out all the loops' zeros on the host at once.
+        first = tf.reshape(_here(max(entries, key=self._rules.sizes.planned.bytes)), [-1])[:1]
+        return tf.fill(tf.cast(dims, tf.int32), tf.reduce_sum(tf.cast(tf.raw_ops.ZerosLike(x=first), dtype)))
 
     @staticmethod
     def _is_compiled() -> bool:
