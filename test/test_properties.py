@@ -358,8 +358,8 @@ def derivative(way, ours, fn, x, others=()):
 )
 def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     """Each derivative is also taken with respect to a tensor in the middle of the forward pass."""
-    # Stock TensorFlow can raise an IndexError on this one.
-    assume([way for way, _ in ways] != ["gradients", "forward", "forward"])
+    # Stock TensorFlow can raise an IndexError under two accumulators round a gradient.
+    assume([way for way, _ in ways[1:]] != ["forward", "forward"] or ways[0][0] == "forward")
     kinds = {way for way, _ in ways}
     is_eager = is_eager and span and "gradients" not in kinds
     if ("gradients" in kinds and len(kinds) > 1) or ("forward" in kinds and len(ways) == 3):

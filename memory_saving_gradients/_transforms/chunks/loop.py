@@ -123,7 +123,9 @@ class ChunkLoop:
         entries = [self._turned.get(key(entry), entry) for entry, _ in self._loop.entries]
         # Before XLA sees them, TensorFlow would work out all the loops' zeros on the host at once.
         first = tf.reshape(_here(max(entries, key=self._rules.sizes.planned.bytes)), [-1])[:1]
-        return tf.fill(tf.cast(dims, tf.int32), tf.reduce_sum(tf.cast(tf.raw_ops.ZerosLike(x=first), dtype)))
+        return tf.fill(
+            tf.cast(dims, tf.int32), tf.reduce_sum(tf.cast(tf.raw_ops.ZerosLike(x=first), dtype))
+        )
 
     @staticmethod
     def _is_compiled() -> bool:
