@@ -56,10 +56,10 @@ def test_every_block_is_python_or_a_command_that_a_test_runs():
     assert {kind for page in PAGES for kind, _ in code_blocks(page)} == {"python", "sh"}
     tests = "".join(path.read_text("utf-8") for path in (ROOT / "test").rglob("test_*.py"))
     starts = tuple(re.findall(r'"((?:\w+=\d+ )?python [^"]+)"', tests))
-    extras = re.findall(r"^(\w+) = \[", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    extras = re.findall(r"^([\w-]+) = \[", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
     for command in manual_commands():
         if command.startswith("pip install "):
-            assert set(re.findall(r"\w+", command)[2:]) <= set(extras), command
+            assert set(re.findall(r"[\w-]+", command)[2:]) <= set(extras), command
         elif command not in ("python3 -m venv .venv", "./run_all_tests.sh"):
             assert command.startswith(starts), command
 
