@@ -19,5 +19,9 @@ def on_host() -> Any:
 
 
 def callers_device() -> str:
-    """The eager device scope round the trace. A function's ops that name no device run there."""
-    return str(context.context().device_name or "")
+    """The eager device scope round the trace. A function's ops that name no device run there.
+
+    In a cluster, the strategy places the ops and the caller's scope says nothing of them.
+    """
+    name = str(context.context().device_name or "")
+    return name if tf.DeviceSpec.from_string(name).job in (None, "localhost") else ""
