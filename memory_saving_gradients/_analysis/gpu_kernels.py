@@ -5,6 +5,7 @@ import math
 import tensorflow as tf
 
 from .._tensorflow import cards, op_types
+from .layouts import has_half_tensor_cores, is_channels_last
 from .shapes import Shapes
 
 # From this many entries on, the top ones are found by sorting them all.
@@ -32,7 +33,7 @@ def temporaries(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
         return 0
     given, made = shapes.bytes(op.inputs[0]), shapes.bytes(op.outputs[0])
     entries = shapes.elements(op.inputs[0])
-    must_turn = kind in op_types.WITH_LAYOUT and _is_channels_last(op) and not is_turned
+    must_turn = kind in op_types.WITH_LAYOUT and is_channels_last(op) and not is_turned
     if kind in _LIKE_INPUT:
         return _LIKE_INPUT[kind] * given * (must_turn or kind not in op_types.WITH_LAYOUT)
     if kind in ("LogSoftmax", "Softmax"):
@@ -55,11 +56,6 @@ def temporaries(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
     return 0
 
 
-def _is_channels_last(op: tf.Operation) -> bool:
-    layout = op.get_attr("data_format")
-    return bool(layout.endswith(b"C") or layout == b"CHANNELS_LAST")
-
-
 def _convolution(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
     if op.type in op_types.INPUT_GRADIENTS:
         image, kernel, result = op.outputs[0], op.inputs[1], op.inputs[2]
@@ -67,7 +63,7 @@ def _convolution(op: tf.Operation, shapes: Shapes, is_turned: bool) -> int:
         image, kernel, result = op.inputs[0], op.outputs[0], op.inputs[2]
     else:
         image, kernel, result = op.inputs[0], op.inputs[1], op.outputs[0]
-    is_last, window = _is_channels_last(op), shapes.of(kernel)[:-2]
+    is_last, window = is_channels_last(op), shapes.of(kernel)[:-2]
     spatial = slice(-len(window) - 1, -1) if is_last else slice(-len(window), None)
     sizes, strides = shapes.of(image)[spatial], op.get_attr("strides")[spatial]
     is_dense = shapes.of(kernel)[-2:-1] == shapes.of(image)[-1:]
@@ -101,4 +97,4 @@ def _runs_channels_last(dtype: tf.DType) -> bool:
     if dtype == tf.float32:
         is_allowed = tf.config.experimental.tensor_float_32_execution_enabled()
         return bool(is_allowed) and cards.generation() >= (8, 0)
-    return cards.generation() >= ((7, 0) if dtype == tf.float16 else (8, 0)) and dtype.size == 2
+    return has_half_tensor_cores(dtype)

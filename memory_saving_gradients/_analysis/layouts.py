@@ -20,10 +20,10 @@ class Layouts:
         self._shapes = shapes
         self.turned: set[tf.Operation] = set()
         leading = {op for op in ops if op.type in op_types.WITH_LAYOUT and is_gpu(op.device)}
-        leading = {op for op in leading if op.get_attr("data_format").endswith(b"C")}
+        leading = set(filter(is_channels_last, leading))
         dtypes = [op.inputs[0].dtype for op in leading if op.type in ("Conv2D", "Conv3D")]
         # Where half of the convolutions are in half precision, it leaves channels last.
-        if dtypes and 2 * sum(map(_has_tensor_cores, dtypes)) >= len(dtypes):
+        if dtypes and 2 * sum(map(has_half_tensor_cores, dtypes)) >= len(dtypes):
             return
         for op in ops if leading else ():
             images = self._images(op)
@@ -42,5 +42,10 @@ class Layouts:
         return [tensor for tensor in inputs if tensor.shape.rank in (4, 5)]
 
 
-def _has_tensor_cores(dtype: tf.DType) -> bool:
+def is_channels_last(op: tf.Operation) -> bool:
+    layout = op.get_attr("data_format")
+    return bool(layout.endswith(b"C") or layout == b"CHANNELS_LAST")
+
+
+def has_half_tensor_cores(dtype: tf.DType) -> bool:
     return dtype.size == 2 and cards.generation() >= ((7, 0) if dtype == tf.float16 else (8, 0))

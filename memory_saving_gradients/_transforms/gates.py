@@ -36,11 +36,20 @@ def end_of(op: tf.Operation | tf.Tensor) -> tf.Operation | tf.Tensor:
         return graphs.identity_n(read[:1], "done")[0].op
 
 
+def hold_in_place(copy: tf.Operation, edits: Edits) -> None:
+    """Grappler moves a cast to the narrow side of the views round it, and a gate is such a view.
+
+    Under mixed precision, every segment's first cast would then run in the forward pass.
+    """
+    if copy.type == "Cast":
+        edits.shield(copy)
+
+
 class Gate:
     """Opens when the given ops have run, or the given tensors exist."""
 
     def __init__(self, after: Sequence[tf.Operation | tf.Tensor], by_data: bool) -> None:
-        self._after, self._by_data = after if by_data else list(map(end_of, after)), by_data
+        self._after, self.by_data = after if by_data else list(map(end_of, after)), by_data
         self._passed: dict[tuple[tf.Operation, int], tf.Tensor] = {}
         self._open: tf.Tensor | None = None
 
@@ -50,7 +59,7 @@ class Gate:
         """A copy of `op` that waits here. `activations` are the positions of its large inputs."""
         graph = tf.compat.v1.get_default_graph()
         # Control edges stop Grappler from fusing an op, so an input waits in its place if it can.
-        positions = (activations or _gateable(op)) if self._by_data else activations[:1]
+        positions = (activations or _gateable(op)) if self.by_data else activations[:1]
         gated = [self.passed(t) if index in positions else t for index, t in enumerate(inputs)]
         with graph.control_dependencies([] if positions else self._after):
             return copy_op(op, gated, graph, name)
@@ -64,13 +73,19 @@ class Gate:
         key = tensor.op, tensor.value_index
         if key not in self._passed:
             with tf.device(tensor.device):
-                if not self._by_data:
+                if not self.by_data:
                     with tf.control_dependencies(self._after):
                         self._passed[key] = tf.raw_ops.Identity(input=tensor, name="gate")
                 else:
                     zero = tf.zeros([], tensor.dtype)
                     self._passed[key] = tf.where(self._always_true(), tensor, zero, name="gate")
         return self._passed[key]
+
+    def zeros(self, shape: Sequence[int | tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+        """Zeros that XLA cannot make before the gate opens."""
+        return tf.fill(
+            tf.cast(shape, tf.int32), tf.cast(tf.logical_not(self._always_true()), dtype)
+        )
 
     def _always_true(self) -> tf.Tensor:
         """XLA ignores control edges, but cannot see that a number is itself or else NaN."""

@@ -13,7 +13,7 @@ from .._planner.ordering import Schedule
 from .._tensorflow import formulas, graphs, op_types
 from .copies import copy_op
 from .edits import Edits
-from .gates import SCOPE, Gate, end_of, loose_ends
+from .gates import SCOPE, Gate, end_of, hold_in_place, loose_ends
 from .pooling import pool_again
 
 
@@ -171,6 +171,8 @@ class _Rewriter:
                 copy = gate.copy(op, inputs, large, op.name)
         else:
             copy = copy_op(op, inputs, self._graph, op.name)
+        if not self._by_data:
+            hold_in_place(copy, self._edits)
         self._note_inputs(op, copy)
         for original, output in zip(op.outputs, copy.outputs, strict=True):
             self._edits.note_copy(output, original)

@@ -112,3 +112,19 @@ def test_each_of_two_replicas_keeps_to_the_budget():
     for limit in {"memory_budget": "600MiB"}, {"device_memory": "632MiB"}:
         assert all(200 * MIB < peak <= 600 * MIB for peak in peaks(**limit))
     assert min(peaks(memory_budget=1)) > 1000 * MIB
+
+
+def test_under_xla_each_loop_over_chunks_makes_its_buffers_when_it_starts():
+    def step(gradients, x):
+        h = x
+        for _ in range(12):
+            h = h + tf.nn.softmax(h @ tf.transpose(h) / 64) @ h
+        return gradients(loss_of(h), x)
+
+    x = tf.random.stateless_normal((8192, 512), (1, 2)) / 8
+    stock, ours = (
+        tf.function(partial(step, gradients, x), autograph=False, jit_compile=True)
+        for gradients in (tf.gradients, msg.gradients)
+    )
+    _, peak = compare(stock, ours, saves=6, tolerance=TOLERANCE)
+    assert peak <= 1.1 * msg.last_plan().peak_bytes

@@ -1,7 +1,10 @@
 """Copies wait for their turn, whatever TensorFlow makes of the graph afterwards."""
 
+import functools
+
+import pytest
 import tensorflow as tf
-from support import check, loss_of
+from support import check, compare, data, loss_of
 
 import memory_saving_gradients as msg
 from memory_saving_gradients._transforms.gates import Gate
@@ -34,3 +37,28 @@ def test_a_normalisations_two_factors_are_not_multiplied_out_ahead_of_their_gate
 
     _, peak = check(step, tf.random.stateless_normal((64, 4096), (1, 2)), saves=3)
     assert peak < 1.25 * msg.last_plan().peak_bytes
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True], ids=["planned", "regions"])
+def test_a_cast_to_half_precision_is_not_moved_ahead_of_its_gate(is_by_hand):
+    def block(h):
+        half = tf.cast(h, tf.bfloat16)
+        return h * tf.cast(tf.cos(tf.sin(tf.sin(half))), tf.float32)
+
+    def step(x, gradients=tf.gradients, block=block):
+        h = x
+        for _ in range(24):
+            h = block(h)
+        return gradients(loss_of(h), x)
+
+    x = tf.constant(data(2**14))
+    every_block = functools.partial(msg.gradients, checkpoints="collection")
+    way = (
+        {"block": msg.checkpoint(block)}
+        if is_by_hand
+        else {"gradients": every_block, "block": lambda h: msg.mark(block(h))}
+    )
+    stock, ours = (tf.function(functools.partial(step, x, **w), autograph=False) for w in ({}, way))
+    _, peak = compare(stock, ours, saves=1.25)
+    # Each block's input is kept, and would be there in half precision besides.
+    assert peak < 1.3 * 24 * x.numpy().nbytes

@@ -14,7 +14,7 @@ from ..shapes import Shapes
 from .axes import operands
 from .regions import Loop
 
-# The body's ops run in no fixed order, so this many of its largest tensors may be there besides.
+# A CPU runs the body's ops side by side, which may add this many of its largest tensors.
 _LAGGING = 2
 # A product packs its whole operand anew for each chunk. On a CPU that took this many plain reads.
 _PACKING = 4
@@ -95,7 +95,7 @@ def measure(
     read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
     turn = costs.overhead(device, launches + len(loop.exits), read_again + 4 * sum(sums))
     work += costs.overhead(device, 0, 6 * joined)
-    lagging = 0 if is_compiled else _LAGGING * largest
+    lagging = 0 if is_compiled or costs.is_gpu(device) else _LAGGING * largest
     return Measure(loop.length, largest, growing + lagging, fixed, work, turn)
 
 

@@ -15,6 +15,7 @@ from ..._analysis.chunks.whole_shapes import WholeShapes, squeezed_axes
 from ..._tensorflow import control_flow, graphs, loops, op_types
 from ..._tensorflow.host import HOST, on_host
 from ..copies import copy_op
+from ..gates import Gate
 from .draws import draw_chunk
 
 # A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
@@ -83,19 +84,19 @@ class ChunkLoop:
                 following.append(tf.ensure_shape(result + part, result.shape))
             return following
 
-        start = [
-            loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
-            if split.outputs[at]
-            else self._empty_sum(tensor)
+        graph = tf.compat.v1.get_default_graph()
+        entries = [self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries]
+        made = [graph.capture(t) for t in entries if t.op.type not in op_types.SOURCES]
+        # Or the first chunk would start on some of the entries, beside an earlier loop.
+        with tf.control_dependencies(made):
+            start = [tf.constant(0)]
+        gate = Gate(made or list(map(_here, entries)), by_data=True)
+        start += [
+            self._empty_list(tensor, axis, trips, rows, gate)
+            if (axis := split.outputs[at])
+            else self._empty_sum(tensor, gate)
             for split, at, tensor in exits
         ]
-        # Or the first chunk would start on some of the entries, beside an earlier loop.
-        graph = tf.compat.v1.get_default_graph()
-        entries = (self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries)
-        made = [tensor for tensor in entries if tensor.op.type not in op_types.SOURCES]
-        with tf.control_dependencies(list(map(graph.capture, made))):
-            first = tf.constant(0)
-        start.insert(0, first)
         shapes = [t.shape if self._is_compiled() else [None] * t.shape.rank for t in start]
         results = loops.loop(
             lambda index, *_: index < trips,
@@ -112,20 +113,22 @@ class ChunkLoop:
             for (split, at, tensor), result in zip(exits, results[1:], strict=True)
         ]
 
-    def _empty_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+    def _empty_list(
+        self, tensor: tf.Tensor, axis: Axis, trips: Any, rows: Any, gate: Gate
+    ) -> tf.Tensor:
+        """XLA allocates a list whole. With no gate, it would make every loop's lists at once."""
+        if not self._is_compiled():
+            return loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
+        before, after = self._around[key(tensor), axis]
+        return loops.split_rows(gate.zeros([trips, rows, before, after], tensor.dtype))
+
+    def _empty_sum(self, tensor: tf.Tensor, gate: Gate) -> tf.Tensor:
         """One zero, which the first term broadcasts, unless XLA needs the sum's own shape.
 
         Grappler would make whole zeros a constant, which holds its memory between steps too.
         """
         dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
-        if not self._is_compiled():
-            return tf.zeros([1] * len(dims), dtype)
-        entries = [self._turned.get(key(entry), entry) for entry, _ in self._loop.entries]
-        # Before XLA sees them, TensorFlow would work out all the loops' zeros on the host at once.
-        first = tf.reshape(_here(max(entries, key=self._rules.sizes.planned.bytes)), [-1])[:1]
-        return tf.fill(
-            tf.cast(dims, tf.int32), tf.reduce_sum(tf.cast(tf.raw_ops.ZerosLike(x=first), dtype))
-        )
+        return gate.zeros(dims, dtype) if self._is_compiled() else tf.zeros([1] * len(dims), dtype)
 
     @staticmethod
     def _is_compiled() -> bool:

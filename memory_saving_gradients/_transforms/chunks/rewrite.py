@@ -75,9 +75,8 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
     results = []
     for tensor, output in zip(operands(op), op.outputs, strict=True):
         if tensor.shape.rank is None:
-            results.append(
-                tf.shape(tensor, output.dtype)
-            )  # It shares a `ShapeN`, and exists whole.
+            # It shares a `ShapeN`, and exists whole.
+            results.append(tf.shape(tensor, output.dtype))
             continue
         built = [shapes.symbols.build(dim) for dim in shapes.of(tensor)]
         with on_host():
