@@ -20,6 +20,8 @@ _UNFOLD_BYTES = 30 * 2**20
 _MOST_UNFOLDED = 25
 # Updates that run side by side in a conditional, each with temporaries of its weight's size.
 _UPDATES_AT_ONCE = 4
+# What XLA gives cuBLAS for a product: before compute capability 9.0, and from then on.
+_CUBLAS_BYTES = (4 * 2**20, 32 * 2**20)
 
 
 def scratch_bytes(
@@ -35,6 +37,9 @@ def scratch_bytes(
             # The rewrite pools again for a maximum's gradient.
             is_pooled = op.type in op_types.POOLING_GRADIENTS
             return size + (shapes.bytes(op.inputs[1]) if is_pooled else 0), 0
+    if is_compiled and is_gpu(op.device) and op.type in op_types.MATMULS | {"Einsum"}:
+        workspace = _CUBLAS_BYTES[cards.generation() >= (9, 0)]
+        return workspace, workspace
     # XLA has kernels of its own, and picks one layout for the whole step.
     if is_compiled and not chunk_loop(op) and op.type not in op_types.LOOPS | op_types.BRANCHES:
         return 0, 0

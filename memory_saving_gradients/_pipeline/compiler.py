@@ -48,8 +48,11 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
         is_spare = checked.peak < _WELL_USED * limit.bytes and bool(plan.recomputed or plan.chunked)
         if fitting and not (is_spare and len(estimates) == 1):
             break
-        # The last try is the floor's.
-        stretch = plan.peak_bytes / max(checked.peak, 1) if left > 1 else 0
+        stretch = plan.peak_bytes / max(checked.peak, 1)
+        if estimates[1:]:
+            # Two misses show that XLA holds something which does not shrink with the plan. The
+            # floor comes last, since it may take a row at a time.
+            stretch = min(stretch, plan.peak_bytes / 2 / max(limit.bytes, 1)) if left > 1 else 0
     is_plain_near = plan is not None and plan.plain_peak_bytes <= _MOST_MISJUDGED * limit.bytes
     if not fitting and not plain and is_plain_near and attempt(UNLIMITED)[1].peak <= limit.bytes:
         fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]

@@ -73,7 +73,7 @@ def measure(
         dead = [alive.pop(k) for k in (*read, *made) if k in alive and last.get(k, at) == at]
         is_reused = op.type in op_types.IN_PLACE and made.get(key(op.outputs[0])) in dead
         scratch, workspace = scratch_bytes(op, shapes, is_compiled)
-        if op.type in op_types.ALL_CONVOLUTIONS and costs.is_gpu(device):
+        if costs.is_gpu(device) and (is_compiled or op.type in op_types.ALL_CONVOLUTIONS):
             kernel, scratch = max(kernel, workspace), scratch - workspace
         # A CPU's convolution unfolds a fixed number of bytes, whatever the batch.
         if op.type in op_types.BATCHED and not costs.is_gpu(device):
@@ -91,7 +91,11 @@ def measure(
     )
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
     # Chunks are joined through a list and a transpose. A sum's next term is there beside it.
-    fixed = 2 * kernel + 2 * joined + min(sum(sums), _LAGGING * max(sums))
+    fixed = (
+        (1 if costs.is_gpu(device) else 2) * kernel
+        + 2 * joined
+        + min(sum(sums), _LAGGING * max(sums))
+    )
     read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
     turn = costs.overhead(device, launches + len(loop.exits), read_again + 4 * sum(sums))
     work += costs.overhead(device, 0, 6 * joined)
