@@ -94,10 +94,10 @@ def test_opened_loops_survive_them():
 
 
 def test_cudnns_workspace_is_named_and_counted_once_it_is_bounded(monkeypatch):
-    def plan():
+    def plan(**options):
         with tf.Graph().as_default(), tf.device(GPU):
             x, *kernels = (tf.compat.v1.placeholder("float32", s.shape) for s in (IMAGES, *KERNELS))
-            convolutions(x, kernels)
+            convolutions(x, kernels, **options)
         return msg.last_plan()
 
     monkeypatch.delenv("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", raising=False)
@@ -106,8 +106,10 @@ def test_cudnns_workspace_is_named_and_counted_once_it_is_bounded(monkeypatch):
     bounded = plan()
     assert "TF_CUDNN" in str(unbounded) and "TF_CUDNN" not in str(bounded)
     assert bounded.peak_bytes >= unbounded.peak_bytes + 95 * MIB
+    # An allocator that does not round needs less room, and so less is recomputed.
+    rounded = plan(memory_budget="160MiB")
     monkeypatch.setenv("TF_GPU_ALLOCATOR", "cuda_malloc_async")
-    assert plan().peak_bytes < bounded.peak_bytes - 40 * MIB
+    assert rounded.peak_bytes < plan(memory_budget="160MiB").peak_bytes <= 160 * MIB
 
 
 def test_products_are_priced_by_dtype_on_a_gpu_alone():
