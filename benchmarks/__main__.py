@@ -27,6 +27,7 @@ SUITES = {
     "chunks-llm": "long_context.keras_hub_models",
     "llama": "long_context.llama",
     "length": "long_context.length",
+    "planning": "planning.planning",
     "gpu": "gpu.gpu",
     "gpu-audit": "gpu.audit",
     "gpu-audit-xla": "gpu.audit_under_xla",

@@ -43,7 +43,7 @@ def chunks(rounds: int) -> Iterator[Row]:
     work = models.by_name(name := "gpt-12x16")
     yield from candidates.compare(
         name,
-        [plain(work), ours("budget 0.1", work, memory_budget=0.1)],
+        [plain(work), ours("default", work), ours("budget 0.1", work, memory_budget=0.1)],
         work.model.variables,
         rounds,
     )

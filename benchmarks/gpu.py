@@ -88,7 +88,9 @@ def audit(_: int, is_compiled: bool = False) -> Iterator[Row]:
     """Stock Keras steps with Adam, under a budget and under a device's size."""
     _card()
     for name, policy in itertools.product(_chosen(varied.TUNED | varied.UNSEEN), POLICIES):
-        if not (measure.is_mock() and name in _NOT_ON_THE_MOCK):
+        # XLA fails on stock TensorFlow's gradient of a resize in bfloat16.
+        is_broken = is_compiled and name == "resampling" and policy != "float32"
+        if not (is_broken or (measure.is_mock() and name in _NOT_ON_THE_MOCK)):
             print(f"  {name}, {policy}", file=sys.stderr, flush=True)
             yield {"model": name, "dtype": policy, **audited(name, policy, is_compiled)}
 

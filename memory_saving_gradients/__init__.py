@@ -6,6 +6,8 @@ The names below load on first use, so importing the package does not import Tens
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import _settings
+
 __version__ = "1.0.0"
 
 MIN_CHECKPOINT_NODE_SIZE = 1024
@@ -13,6 +15,8 @@ MIN_CHECKPOINT_NODE_SIZE = 1024
 
 DEBUG_LOGGING = False
 """Whether every plan is logged in full."""
+
+_settings.values = globals()
 
 if TYPE_CHECKING:
     from . import policies as policies

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -23,9 +23,6 @@ _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(%|b|[kmgt]i?b?)?")
 class Budget:
     amount: float
     is_share: bool
-
-    def in_bytes(self, plain_peak: int) -> float:
-        return self.amount * plain_peak if self.is_share else self.amount
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,8 @@ class Options:
     is_followed: bool = False
     """Whether the caller plans again when its inputs outgrow the hints."""
     checked: Checked | None = None
+    said: set[str] = field(default_factory=set, compare=False)
+    """The warnings given so far. A model's traces and replicas all share one set."""
 
     @property
     def has_limit(self) -> bool:

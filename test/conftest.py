@@ -1,4 +1,4 @@
-"""Two tiers of tests. `--fast` runs those that need no TensorFlow, and checks that none loads."""
+"""Three tiers of tests. `--fast` runs those that need no TensorFlow, and `--slow` runs them all."""
 
 import gc
 import importlib
@@ -21,6 +21,13 @@ def is_fast(path):
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="only the tests that need no TensorFlow")
+    parser.addoption("--slow", action="store_true", help="also clusters, downloads and examples")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip("It runs only with --slow."))
 
 
 def pytest_ignore_collect(collection_path, config):

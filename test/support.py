@@ -20,11 +20,14 @@ from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, is_mock, same_state
-from memory_saving_gradients._analysis.chunks import regions
-from memory_saving_gradients._analysis.chunks.axes import Axis
-from memory_saving_gradients._pipeline import chunking, whole_step
+from memory_saving_gradients._pipeline import advice, choice, whole_step
+from memory_saving_gradients._planner import ordering
+from memory_saving_gradients._planner.problem import Chunks
+from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
+from memory_saving_gradients._transforms.chunks import offers, regions
+from memory_saving_gradients._transforms.chunks.axes import Axis
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -77,15 +80,18 @@ def assert_same(ours, stock, tolerance=1e-5):
         assert (error := gradient_error(ours, stock)) <= tolerance, error
 
 
-def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
-    """Runs two steps from the same state. Returns both peaks, and for a budget our worst."""
+def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False, cancels=False):
+    """Runs two steps from the same state. Returns both peaks, and for a budget our worst.
+
+    `cancels` says that some gradient is a sum that nearly cancels, as a bias's can be.
+    """
     restore = same_state(state)
     expected = stock()
     restore()
     result = ours()
-    if not (is_mock() or gradient_error(result, expected) <= tolerance):
-        # A sum that nearly cancels, as a bias's gradient can, shows each change of fusion. So hold
-        # ours to the tolerance without any, and otherwise to stock's own change.
+    if cancels and not (is_mock() or gradient_error(result, expected) <= tolerance):
+        # Such a sum shows each change of fusion. So hold ours to the tolerance without any, and
+        # otherwise to stock's own change.
         with without_grappler():
             restore()
             unfused = stock()
@@ -101,7 +107,7 @@ def compare(stock, ours, saves=2.0, state=(), tolerance=1e-5, is_budget=False):
     return plain_peak, peak
 
 
-def check(step, *args, saves=2.0, state=(), function=None, stock=None, **options):
+def check(step, *args, saves=2.0, state=(), function=None, stock=None, cancels=False, **options):
     """Compares `step(gradients, *args)` under stock `gradients` and under ours, in a tf.function."""
     args = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in args or [data()]]
 
@@ -113,7 +119,8 @@ def check(step, *args, saves=2.0, state=(), function=None, stock=None, **options
 
     stock = stock or traced(tf.gradients)
     ours = traced(lambda *a, **k: msg.gradients(*a, **{**options, **k}))
-    return compare(stock, ours, saves, state, is_budget=bool(options.get("memory_budget")))
+    is_budget = bool(options.get("memory_budget"))
+    return compare(stock, ours, saves, state, is_budget=is_budget, cancels=cancels)
 
 
 def check_chain(after=lambda index, x: x, **kwargs):
@@ -234,18 +241,26 @@ def forced_chunks(rows, dim=0):
         note = tf.numpy_function(lambda is_set: whole_runs.extend([1] * int(is_set)), [flag], [])
         flag.graph.control_outputs.append(note)
 
-    def choose(self, base, limit, edits):
-        seed = next(op for op in self._ops if op.type == "Placeholder" and op.name == "x").outputs[
-            0
-        ]
-        sizes = self._rules.sizes
-        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), self._rules, None)
-        found = self._find([t for t in self._tensors if (t.op, t.value_index) in axes], axes)
-        sized = [(rows, 0, 0.0)] * len(found.loops) if found else []
-        return found and chunking.Proposal(found, self._rules, sized, 0.0, base)
+    def choose(self, limit):
+        if not self._may_chunk:
+            return self.plain
+        own = offers.Chunking(self._reading, self.plain.offer, lambda o: [o], (), self.edits)
+        (seed,) = next(op for op in own._ops if op.name in ("x", "xs_0")).outputs
+        sizes = own._rules.sizes
+        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), own._rules, None)
+        large = [t for t in own._tensors if (t.op, t.value_index) in axes]
+        if not (found := regions.find_regions(own._ops, own._needed, large, own._rules, {}, axes)):
+            return self.plain
+        (offer,) = own._priced(found)[1]()
+        problem = offer.problem.with_rows(dict.fromkeys(offer.problem.chunks, rows))
+        # What is left outside the loops is recomputed, so that their order is put to the test.
+        return choice.Choice(offer, ordering.schedule(simulate(problem, problem.most), 0), True)
 
     with (
-        mock.patch.object(chunking.Chunking, "choose", choose),
+        mock.patch.object(choice.Chooser, "choose", choose),
+        mock.patch.object(choice, "least_bytes", lambda _: 0),
+        mock.patch.object(advice, "_slowness", lambda *_: ""),
+        mock.patch.object(Chunks, "scratch", lambda *_: 0),
         mock.patch.object(regions, "_LEAST_GAIN", 0),
         mock.patch.object(whole_step, "warn_when_unchunked", note_whole_runs),
     ):

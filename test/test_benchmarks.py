@@ -9,12 +9,14 @@ from mock_gpu import driver
 from support import documented, python
 
 
+@pytest.mark.slow
 def test_a_suite_prints_its_table_and_keeps_its_rows(tmp_path):
     output = documented("python -m benchmarks", "loops", "--rounds=1", "--output", tmp_path).stdout
     _, ours = json.loads((tmp_path / "loops.json").read_text())
     assert ours["less by"] > 10 and ours["error"] < 1e-5 and f"| {ours['MiB']} |" in output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(tf.__version__ < "2.20", reason="It cannot export StableHLO.")
 def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
     flags = "--folder", tmp_path
@@ -43,6 +45,7 @@ def test_compiling_for_an_h100_without_its_compiler_names_the_extra():
     assert done.returncode == 2 and '".[h100]"' in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(driver.why_not()), reason=str(driver.why_not()))
 def test_the_mock_gpu_runs_a_suite_and_counts_its_launches(tmp_path):
     start = "python test/mock_gpu/driver.py"

@@ -44,6 +44,7 @@ def test_cifar10_comes_through_keras(monkeypatch):
     assert images.load("cifar10")[1][1].shape == (4,)
 
 
+@pytest.mark.slow
 def test_the_resnet_example_learns_digits_in_less_memory():
     output = documented(
         "python examples/resnet_cifar10.py --data digits", "--depth=14", "--steps=40"
@@ -53,6 +54,7 @@ def test_the_resnet_example_learns_digits_in_less_memory():
     assert plain > 1.4 * ours
 
 
+@pytest.mark.slow
 def test_the_resnet_example_trains_on_a_folder(folder):
     flags = "--depth=8", "--steps=2", "--batch-size=4", "--data", folder
     output = documented("python examples/resnet_cifar10.py --depth 56", *flags).stdout
@@ -65,6 +67,7 @@ def test_the_short_examples_save(name):
     assert float(re.search(r"([\d.]+)x less", output)[1]) > 1.5
 
 
+@pytest.mark.slow
 def test_the_recurrent_example_learns_in_less_memory():
     output = python("examples/long_sequences.py", "--length", 200, "--steps", 21).stdout
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]

@@ -70,6 +70,7 @@ def test_transformers_computes_the_same_from_the_saved_weights(small):
     np.testing.assert_allclose(gpt2.load(str(small))(ids), theirs(ids).logits, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_published_weights_predict_english():
     name = "distilbert/distilgpt2"
     try:
@@ -80,6 +81,7 @@ def test_the_published_weights_predict_english():
     assert tokenizer.decode([np.argmax(gpt2.load(name)(np.array([ids]))[0, -1])]) == " States"
 
 
+@pytest.mark.slow
 def test_it_learns_in_less_memory_with_the_plain_losses(small, text, tmp_path, monkeypatch, capsys):
     flags = ["--model", small, "--text", text, "--steps=6", "--learning-rate=0.01"]
     start = "python examples/finetune_gpt2.py --model distilbert/distilgpt2"
@@ -99,6 +101,7 @@ def test_it_learns_in_less_memory_with_the_plain_losses(small, text, tmp_path, m
     assert np.abs(ours - stock).max() < 0.01 * np.abs(ours - first).max()
 
 
+@pytest.mark.slow
 def test_it_trains_under_a_cap_that_plain_training_cannot_meet(small, text, tmp_path):
     if device() != "CPU:0":
         pytest.skip("The cap is the CPU allocator's.")

@@ -32,6 +32,7 @@ def run(*flags, documented=DOCUMENTED):
 """
 
 
+@pytest.mark.slow
 def test_it_learns_in_less_memory_saves_what_kerashub_loads_and_names_mistakes(tmp_path):
     (tmp_path / "text.txt").write_text("One line saves memory.\n" * 80)
     runs = """

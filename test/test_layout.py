@@ -15,7 +15,7 @@ ORDER = [
     {"_options"},
     {"policies"},
     {"_tensorflow"},
-    {"_mistakes", "_report", "_planner"},
+    {"_mistakes", "_settings", "_report", "_planner"},
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 SOURCES = {

@@ -135,4 +135,4 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_architectures_save_without_hints(name):
     build, saves = OTHERS[name]
-    check_workload(build(), saves=saves)
+    check_workload(build(), saves=saves, cancels="U-Net" in name)

@@ -27,6 +27,7 @@ def test_the_public_names_all_load():
     assert not hasattr(msg, "gradient")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"

@@ -69,7 +69,7 @@ def examples(share):
     )
 
 
-def agree(graph, outcome, is_nudged=False, takes_float64=False, took_place=None):
+def agree(graph, outcome, is_nudged=False, is_ill_conditioned=False, took_place=None):
     """Compares `outcome(world, is_ours)` on both sides.
 
     An example must agree in any case. It counts only if the rewrite took place, which by default
@@ -85,12 +85,12 @@ def agree(graph, outcome, is_nudged=False, takes_float64=False, took_place=None)
     with counting_copies() as counts:
         ours = result(True)
     tolerance = 2e-2 if any(kind in COARSE for kind, *_ in graph) else 1e-4
-    if gradient_error(ours, stock) > tolerance:
+    if gradient_error(ours, stock) > tolerance and is_ill_conditioned:
         # A third derivative can be so ill-conditioned that Grappler's fusions move stock's too far.
         with without_grappler():
             if gradient_error(unfused := result(False), stock) > tolerance:
                 stock, ours = unfused, result(True)
-    if gradient_error(ours, stock) > tolerance and takes_float64:
+    if gradient_error(ours, stock) > tolerance and is_ill_conditioned:
         # Or so that stock's is itself 2% off the true one. Only then is float32 excused.
         exact = result(False, "float64")
         if gradient_error(stock, exact) > tolerance:
@@ -387,7 +387,7 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
             assume(ours or "too few gradients" not in error.message)
             raise
 
-    agree(graph, outcome, takes_float64=True)
+    agree(graph, outcome, is_ill_conditioned=True)
 
 
 @examples(0.1)

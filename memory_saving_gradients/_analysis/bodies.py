@@ -9,7 +9,6 @@ import tensorflow as tf
 from .._tensorflow import functions, graphs, op_types
 from . import contents, costs, effects
 from .shapes import ASSUMED_LENGTH, Shapes
-from .stand_ins import chunk_loop
 from .step import inputs_first
 
 # Attributes that opening a loop leaves: on a write to a list, its spacing, and on a stock list or
@@ -158,8 +157,6 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
     """Of any op, with what is inside it."""
     if op.type not in contents.OPAQUE:
         return costs.seconds(op, shapes)
-    if loop := chunk_loop(op):
-        return loop.seconds
     times = [0.0]
     for body in bodies_of(op):
         inner = inner_shapes(op, body, shapes)

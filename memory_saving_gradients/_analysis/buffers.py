@@ -1,6 +1,7 @@
 """Folds views into the buffers that they share, and picks the buffers worth planning."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +11,7 @@ from . import bodies, effects
 from .constants import folded_ops
 from .fusion import Fusion
 from .shapes import Shapes
-from .step import Step
+from .step import Merged, Step
 
 # Tensors are unhashable inside a tf.function.
 Key = tuple[tf.Operation, int]
@@ -34,10 +35,15 @@ class Buffers:
         self.sizes: dict[Key, int] = {}
         """The bytes of each buffer that the step allocates."""
         folded = set(folded_ops(step))
-        for op in (*step.forward, *step.backward):
+        ops = (*step.forward, *step.backward)
+        entries = (tensor for op in ops if isinstance(op, Merged) for tensor in op.inputs)
+        stored = {effects.viewed(tensor).op for tensor in entries}
+        for op in ops:
             if self._is_view(op):
                 self._bases[op] = self.base(op.inputs[0])
-            elif fusion and (source := fusion.source(op, self.base)) is not None:
+            elif (
+                fusion and op not in stored and (source := fusion.source(op, self.base)) is not None
+            ):
                 self._bases[op] = source
             elif op.type not in op_types.SOURCES and op not in folded:
                 (body,) = bodies.bodies_of(op) if op.type in op_types.LOOPS else (None,)
@@ -45,8 +51,8 @@ class Buffers:
                     if body and bodies.is_invariant(body, index):
                         self.passed[op, index] = self.base(op.inputs[index])
                     else:
-                        self.sizes[op, index] = self._allocated(tensor)
-        lasting = [(op, index) for op in step.forward for index in range(len(op.outputs))]
+                        self.sizes[key(tensor)] = self._allocated(tensor)
+        lasting = [key(tensor) for op in step.forward for tensor in op.outputs]
         lasting += [key(self.base(tensor)) for tensor in step.gradients]
         self.threshold = _threshold(self.sizes.get(buffer, 0) for buffer in lasting)
         """Buffers of fewer bytes are left out of the problem."""
@@ -54,6 +60,13 @@ class Buffers:
     def base(self, tensor: tf.Tensor) -> tf.Tensor:
         """The tensor that owns the buffer."""
         return self._bases.get(tensor.op, self.passed.get(key(tensor), tensor))
+
+    def swapped(self, swap: Callable[[tf.Tensor], tf.Tensor]) -> "Buffers":
+        """The same, with other owners."""
+        other = copy.copy(self)
+        other._bases = {op: swap(base) for op, base in self._bases.items()}  # noqa: SLF001
+        other.passed = {place: swap(base) for place, base in self.passed.items()}
+        return other
 
     def is_view(self, op: tf.Operation) -> bool:
         return op in self._bases

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from .._tensorflow import op_types
+from .._tensorflow import graphs, op_types
 from . import effects
 from .contents import OPAQUE
 from .step import Step, parents
@@ -65,11 +65,7 @@ def firsts(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
         if op.type == "Const" and (op.outputs[0].shape.num_elements() or 0) > _LARGEST_COMPARED:
             found[op] = op
             continue
-        definition = op.node_def
-        definition.ClearField("name")
-        definition.ClearField("input")
-        kind = definition.SerializeToString(deterministic=True)
-        signature = kind, tuple(map(value, op.inputs)), frozenset(op.control_inputs)
+        signature = graphs.signature(op), tuple(map(value, op.inputs)), frozenset(op.control_inputs)
         found[op] = seen.setdefault(signature, op)
     return found
 

@@ -24,6 +24,7 @@ def is_stateful(op_type: str) -> bool:
     )
 
 
+@cache
 def is_data(dtype: tf.DType) -> bool:
     return dtype.base_dtype not in (tf.resource, tf.variant, tf.string)
 

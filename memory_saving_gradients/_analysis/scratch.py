@@ -11,7 +11,6 @@ from . import gpu_kernels
 from .bodies import bodies_of, inner_shapes, is_invariant, running_bytes
 from .costs import is_gpu
 from .shapes import Shapes
-from .stand_ins import chunk_loop
 
 # TensorFlow's own CPU kernels for a convolution's gradients unfold as many images as fit in this.
 _UNFOLD_BYTES = 30 * 2**20
@@ -41,15 +40,13 @@ def scratch_bytes(
         workspace = _CUBLAS_BYTES[cards.generation() >= (9, 0)]
         return workspace, workspace
     # XLA has kernels of its own, and picks one layout for the whole step.
-    if is_compiled and not chunk_loop(op) and op.type not in op_types.LOOPS | op_types.BRANCHES:
+    if is_compiled and op.type not in op_types.LOOPS | op_types.BRANCHES:
         return 0, 0
     kind, operands = op.type, sum(shapes.bytes(tensor) for tensor in op.inputs)
     is_native = not is_gpu(op.device) and not runtime.uses_onednn()
     if kind in ("Conv2DBackpropFilter", "Conv2DBackpropInput"):
         # oneDNN copies the operands into a layout of its own.
         return _unfolded(op, shapes, _UNFOLD_BYTES) if is_native else operands, 0
-    if loop := chunk_loop(op):
-        return loop.scratch, 0
     if kind == "Einsum":
         size = _transposed(op, shapes)
         return size, max(size - operands, 0)

@@ -1,14 +1,13 @@
 """A full shape for every tensor, from hints or assumptions where the graph leaves sizes open."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import contents, effects
-from .stand_ins import chunk_loop
 from .step import Step, inputs_first
 
 Shape = tuple[int, ...]
@@ -98,6 +97,9 @@ class Shapes:
         self._shapes: dict[tf.Operation, list[Shape]] = {}
         self._scratch = tf.Graph()
         self._twins: dict[tf.Operation, Sequence[tf.Tensor]] = {}
+        self._alike: dict[Hashable, Any] = {}
+        """Ops that are alike, on inputs that are, share one twin. A model's blocks mostly are."""
+        self._bytes: dict[tuple[tf.Operation, int], int] = {}
         static = {op: [tensor.shape for tensor in op.outputs] for op in ops}
         is_open = any(
             not shape.is_fully_defined() and effects.is_data(tensor.dtype)
@@ -143,21 +145,20 @@ class Shapes:
         return math.prod(self.of(tensor))
 
     def bytes(self, tensor: tf.Tensor) -> int:
-        width = int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
-        return self.elements(tensor) * width
+        if (size := self._bytes.get(place := (tensor.op, tensor.value_index))) is None:
+            width = int(tensor.dtype.size) if effects.is_data(tensor.dtype) else 0
+            size = self._bytes[place] = self.elements(tensor) * width
+        return size
 
     def _infer(self, op: tf.Operation) -> None:
         self._follow_lists(op)
         twins = self._replay(op) or [None] * len(op.outputs)
         shapes, outputs = [], []
         for tensor, twin in zip(op.outputs, twins, strict=True):
-            if twin is not None and op.type == "BroadcastGradientArgs":
-                # Even the number of axes to sum over depends on the sizes.
-                axes = graphs.evaluate(twin)
-                twin = twin if axes is None else tf.constant(axes)
             shape = self._complete(tensor, tensor.shape if twin is None else twin.shape)
-            if twin is None or twin.shape != shape:
-                twin = tf.compat.v1.placeholder(tensor.dtype.base_dtype, shape)
+            has_value = not shape or (len(shape) <= 2 and not tensor.dtype.is_floating)
+            if twin is None or not has_value or twin.shape != shape:
+                twin = self._placeholder(tensor.dtype, shape)
             shapes.append(shape or ())
             outputs.append(twin)
         self._shapes[op], self._twins[op] = shapes, outputs
@@ -181,8 +182,6 @@ class Shapes:
             return tuple(partial.as_list())
         if not effects.is_data(tensor.dtype):
             return hint
-        if loop := chunk_loop(op):
-            return loop.shapes[tensor.value_index]
         if hint is None and (followed := self._follow(tensor, partial)) is not None:
             return followed
         shape = self._guess(op, partial) if hint is None else hint
@@ -199,22 +198,36 @@ class Shapes:
         is_call = op.type in _NOT_REPLAYED or graphs.op_definition(op.type) is None
         if is_call or not all(effects.is_data(t.dtype) for t in op.inputs):
             return None
+        inputs = [self._twin(tensor) for tensor in op.inputs]
+        static = tuple(None if t.shape.rank is None else tuple(t.shape) for t in op.outputs)
+        kind = graphs.signature(op), static, tuple(map(id, inputs))
+        if kind not in self._alike:
+            self._alike[kind] = self._new_twins(op, inputs)
+        twins: Sequence[tf.Tensor] | None = self._alike[kind]
+        return twins
+
+    def _new_twins(self, op: tf.Operation, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor] | None:
         try:
-            inputs = [self._twin(tensor) for tensor in op.inputs]
             attributes = graphs.attributes_of(op, self._scratch)
             twin = graphs.create_op(self._scratch, op.type, inputs, op.outputs, attributes, "twin")
-            return list(twin.outputs)
         except (ValueError, TypeError, tf.errors.OpError):
             # An assumed size does not suit this op. Its own static shape is the best there is.
             return None
+        if op.type != "BroadcastGradientArgs":
+            return list(twin.outputs)
+        # Even the number of axes to sum over depends on the sizes.
+        values = zip(twin.outputs, map(graphs.evaluate, twin.outputs), strict=True)
+        return [tensor if axes is None else tf.constant(axes) for tensor, axes in values]
 
     def _twin(self, tensor: tf.Tensor) -> tf.Tensor:
-        if tensor.op not in self._twins:
-            self._twins[tensor.op] = [
-                tf.compat.v1.placeholder(output.dtype.base_dtype, self.of(output))
-                for output in tensor.op.outputs
-            ]
-        return self._twins[tensor.op][tensor.value_index]
+        if twins := self._twins.get(tensor.op):
+            return twins[tensor.value_index]
+        return self._placeholder(tensor.dtype, self.of(tensor))
+
+    def _placeholder(self, dtype: tf.DType, shape: Shape | None) -> tf.Tensor:
+        if (dtype, shape) not in self._alike:
+            self._alike[dtype, shape] = tf.compat.v1.placeholder(dtype.base_dtype, shape)
+        return self._alike[dtype, shape]
 
     def _follow(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
         """The shapes that come out of handles and lists, and so cannot be inferred by a replay."""

@@ -8,10 +8,10 @@ from typing import Any
 import networkx as nx
 import tensorflow as tf
 
+from .._planner.problem import Chunks
 from .._tensorflow import graphs, op_types
 from . import effects
 from .sessions import waited_for
-from .stand_ins import stand_ins_of
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,26 @@ class Surroundings:
     """The results of earlier phases."""
 
 
+@dataclass(frozen=True, eq=False)
+class Merged:
+    """Ops that will run as one loop over chunks. Until it is built, this has its place as an op."""
+
+    name: str
+    device: str
+    inputs: Sequence[tf.Tensor]
+    outputs: Sequence[tf.Tensor]
+    """Its members' tensors that are read outside it."""
+    control_inputs: Sequence[tf.Operation]
+    members: Sequence[tf.Operation]
+    chunks: Chunks
+    seconds: float
+    type: str = "Merged"
+
+
 @dataclass(frozen=True)
 class Step:
+    """One that takes no gradients has no seeds, and no backward pass."""
+
     graph: tf.Graph
     forward: Sequence[tf.Operation]
     backward: Sequence[tf.Operation]
@@ -85,6 +103,8 @@ class Step:
     shadows: Shadows
     surroundings: Surroundings | None
     first_new: int
+    sizers: frozenset[tf.Operation] = frozenset()
+    """The ops that take a shape which will be worked out instead."""
 
     @property
     def results(self) -> Sequence[tf.Tensor]:
@@ -172,7 +192,6 @@ def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> S
     rest, done = (surroundings.rest, surroundings.done) if surroundings else ((), frozenset())
     ancestors = walk_back([*(tensor.op for tensor in (*losses, *call.results)), *rest])
     place = {op: graphs.creation_index(shadows.calls.get(op, op)) for op in ancestors}
-    place |= {op: stand_in.place for op, stand_in in stand_ins_of(graph).items() if op in place}
     # Of several calls, a later one's forward pass may be newer than the first one's gradients.
     is_old = {op for op in ancestors if place[op] < call.first_new}
     is_old.update(ancestry(losses) if surroundings else ())

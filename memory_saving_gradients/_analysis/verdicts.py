@@ -1,7 +1,7 @@
 """Asks a policy about the forward ops, and checks its demands against the other options."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -14,7 +14,9 @@ from .recomputable import shape_arithmetic
 Verdicts = dict[tf.Operation, CheckpointPolicy]
 
 
-def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation], warn: bool = True) -> Verdicts:
+def ask_policy(
+    policy: Policy | None, ops: Sequence[tf.Operation], warn: Callable[[str], None] = warnings.warn
+) -> Verdicts:
     """The verdicts on those of `ops` that make activations."""
     if policy is None:
         return {}
@@ -22,8 +24,7 @@ def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation], warn: bool = 
     # "recompute all the rest" does not mean them.
     fixed = shape_arithmetic(ops)
     asked = [op for op in ops if op not in fixed and op.type not in op_types.SOURCES and op.outputs]
-    if warn:
-        warn_unmatched(policy, asked)
+    warn_unmatched(policy, asked, warn)
     verdicts = {op: verdict for op in asked if (verdict := _ask(policy, op))}
     for op, verdict in verdicts.items():
         if verdict is CheckpointPolicy.MUST_RECOMPUTE and (reason := recomputable.obstacle(op)):
@@ -31,12 +32,13 @@ def ask_policy(policy: Policy | None, ops: Sequence[tf.Operation], warn: bool = 
     return verdicts
 
 
-def warn_unmatched(policy: Policy, ops: Sequence[tf.Operation]) -> None:
+def warn_unmatched(
+    policy: Policy, ops: Sequence[tf.Operation], warn: Callable[[str], None] = warnings.warn
+) -> None:
     if unmatched := _unmatched(policy, ops):
-        warnings.warn(
+        warn(
             f"In the policy {_label(policy)}, {', '.join(unmatched)} matches no op of "
-            f"the forward pass. It has ops such as {[(op.name, op.type) for op in ops[:3]]}.",
-            stacklevel=2,
+            f"the forward pass. It has ops such as {[(op.name, op.type) for op in ops[:3]]}."
         )
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from .._tensorflow import op_types
+from .._tensorflow.functions import Made
 from . import effects
-from .buffers import Key, key
-from .step import GradientCall, Step, Surroundings, ancestry, descendants, find_step, walk_back
+from .buffers import key
+from .step import GradientCall, Surroundings, ancestry, descendants, walk_back
 
 # Calls that share only smaller tensors, such as a mask or the inputs' casts, are planned apart.
 _SHARED_ELEMENTS = 2**12
@@ -90,28 +91,7 @@ def _is_large(op: tf.Operation) -> bool:
     )
 
 
-def read_again(step: Step, swaps: dict[Key, tf.Tensor]) -> Step:
-    """The same step, once some of its tensors have been swapped for others."""
-    live = live_ops(step.graph)
-
-    def swapped(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [t for t in (swaps.get(key(t), t) for t in tensors) if t.op in live]
-
-    around = step.surroundings
-    if around:
-        done = frozenset(walk_back(op for op in around.done if op in live))
-        rest = [op for op in around.rest if op in live]
-        around = Surroundings(rest, done, swapped(around.results), around.carried)
-    losses = swapped(step.losses) or step.seeds
-    call = GradientCall(losses, step.seeds, swapped(step.gradients), (), step.first_new)
-    return find_step(call, around)
-
-
-def is_draft(graph: tf.Graph, made: Sequence[tuple[tf.Variable, tf.Tensor]]) -> bool:
-    """A trace that makes variables never runs, unless a first value depends on its inputs.
-
-    It also holds every initializer, such as those of an optimizer's state, which would count.
-    """
-    values = [value for _, value in made if tf.is_symbolic_tensor(value)]
-    is_here = any(value.graph is graph for value in values)
-    return is_here and not any(op.type == "Placeholder" for op in ancestry(values))
+def is_draft(made: Made) -> bool:
+    """A trace that makes variables never runs, unless a first value depends on its inputs."""
+    values = [value for _, value in made.initializers if tf.is_symbolic_tensor(value)]
+    return bool(made.variables) and not any(op.type == "Placeholder" for op in ancestry(values))

@@ -19,7 +19,7 @@ from .._options import (
     parse_device_memory,
     parse_options,
 )
-from .._pipeline.choice import BELOW_FLOOR, BelowFloorError
+from .._pipeline.advice import BELOW_FLOOR, SLOW, BelowFloorError
 from .._pipeline.limits import device_total, working_room
 from .._pipeline.planning import plans_of
 from .._pipeline.stages import differentiate
@@ -93,7 +93,9 @@ def largest_batch(
 
     def needs(size: int, asks_compiler: bool = False) -> float:
         specs = [tf.TensorSpec([size, *leaves[i].shape[1:]], leaves[i].dtype) for i in batched]
+        options.said.difference_update([text for text in options.said if BELOW_FLOOR in text])
         with warnings.catch_warnings(record=True) as said:
+            warnings.filterwarnings("ignore", f".*{SLOW}")
             warnings.filterwarnings("always", f".*{BELOW_FLOOR}")
             try:
                 traced = step.get_concrete_function(*specs)
@@ -150,7 +152,7 @@ def _differentiate(loss_fn: Callable[..., Any], args: tuple[Any, ...], options: 
             "does. Pass a function that only computes the loss, or a compiled Keras model."
         )
     stock = partial(stock_tape_gradient, tape, [loss], tape.watched_variables())
-    return loss, differentiate([loss], [None], stock, options)[0]
+    return loss, differentiate([loss], [None], stock, options)
 
 
 def _takes_other_gradients(graph: tf.Graph, results: list[tf.Tensor]) -> bool:

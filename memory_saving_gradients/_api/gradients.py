@@ -72,8 +72,7 @@ def rewritten_gradients(
     given = [None] * len(losses) if grad_ys is None else _as_list(grad_ys)
     if len(given) != len(losses):
         raise ValueError(f"There are {len(given)} grad_ys for {len(losses)} ys. Pass one for each.")
-    result: list[Any]
-    result, _ = differentiate(
+    result: list[Any] = differentiate(
         losses, given, lambda seeds: stock(losses, xs, seeds, **kwargs), options
     )
     return result

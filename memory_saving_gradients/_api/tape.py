@@ -96,7 +96,7 @@ def rewritten_tape_gradient(
             "Call gradient beside the forward pass if you can."
         )
         return stock(output_gradients)
-    return differentiate(targets, given, stock, options)[0]
+    return differentiate(targets, given, stock, options)
 
 
 def _warn_eager() -> None:

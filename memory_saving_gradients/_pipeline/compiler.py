@@ -6,14 +6,17 @@ from dataclasses import replace
 
 from .._analysis.resident import Resident
 from .._options import UNLIMITED, Budget, Checked, Options
-from .._report.plan import Plan
+from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
-from .choice import BELOW_FLOOR, BelowFloorError
+from .advice import BELOW_FLOOR, BelowFloorError, ways_out
 from .limits import Limit, tightest_limit
 
 _MOST_COMPILATIONS = 4
 # A plan that uses less of its limit than this recomputes more than it must.
-_WELL_USED = 0.75
+_WELL_USED = 0.6
+# A plain step that is planned at this share of its limit is not compiled. In the audit on the mock
+# GPU, none took 1.6 times its estimate.
+_ROOMY = 0.25
 # No plain step is compiled that is planned at this many times the limit. It could not fit, and XLA
 # may run the host out of memory as it folds such a step's masks.
 _MOST_MISJUDGED = 8
@@ -28,6 +31,8 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
 
     def attempt(checked: Checked) -> tuple[Plan | None, Checked]:
         plan, count = trace(checked)
+        if plan and not (tried or share) and _is_roomy(options, plan):
+            return None, checked
         name = (plan.peak_bytes, len(plan.recomputed), len(plan.chunked)) if plan else None
         if name and name not in tried:
             tried[name] = replace(checked, peak=count())
@@ -61,18 +66,23 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
     lowest = min(tried.values(), key=lambda checked: checked.peak)
     message = f"{limit.asked} {BELOW_FLOOR}: {format_bytes(lowest.peak)} ({lowest.peak} bytes, by "
     message += "XLA's compiler)."
-    ways = "Raise the budget or use a smaller batch."
+    ways = ways_out(limit, details_of(plan).batch if plan else 0)
     if limit.is_strict and min(estimates) > limit.bytes:
         raise BelowFloorError(f"{message} {ways}")
     warnings.warn(f"{message} The floor's plan is used. {ways}", stacklevel=2)
     return lowest
 
 
+def _is_roomy(options: Options, plan: Plan) -> bool:
+    return plan.plain_peak_bytes <= _ROOMY * _limit(options, plan, 0).bytes
+
+
 def _limit(options: Options, plan: Plan, plain: int) -> Limit:
     """On the compiler's count. `plain` is its count for the plain step, or 0."""
     if options.budget and options.budget.is_share and not plain:
         options = replace(options, budget=None)
-    held = dict.fromkeys(plan.devices, Resident(weights=plan.resident_bytes))
+    inputs = details_of(plan).input_bytes
+    held = dict.fromkeys(plan.devices, Resident(plan.resident_bytes - inputs, inputs=inputs))
     limit = tightest_limit([options], plain, held, list(plan.devices), is_compiled=True)
     assert limit
     is_budget = options.budget == Budget(limit.bytes, is_share=False)

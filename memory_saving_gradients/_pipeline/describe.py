@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
 from .._analysis import bodies, contents, costs
-from .._analysis.checkpoints import Selection
-from .._analysis.extract import TOO_SMALL, Extraction, spared_bytes
+from .._analysis.extract import TOO_SMALL, Extraction, Reading, spared_bytes
 from .._analysis.resident import Resident
 from .._analysis.shapes import ASSUMED_LENGTH
 from .._analysis.step import Step
@@ -20,39 +20,32 @@ from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.text import shortened
 from .._report.units import format_bytes
-from .._tensorflow import cards, op_types
-from .choice import Choice
-from .chunking import Proposal
-from .closed import is_open, why_closed
-
-# A tensor that could not be chunked is named if this many of it would make up the peak.
-_NOTABLE = 5
+from .._tensorflow import cards, graphs, op_types
+from .._transforms.change import Change
+from .._transforms.loops.closed import is_open, why_closed
+from .advice import Advice, batch_of
+from .choice import Choice, Chooser
 
 
 def describe(
-    extraction: Extraction,
-    selection: Selection,
-    plain: Schedule,
-    choice: Choice,
-    held: Mapping[str, Resident],
-    chunks: Proposal | None,
-    stops: Sequence[tuple[tf.Operation, tf.Tensor]],
+    reading: Reading, chooser: Chooser, choice: Choice, advice: Advice, held: Mapping[str, Resident]
 ) -> Plan:
-    chosen, notes = choice.schedule, [*choice.notes, *choice.complaints]
+    change, chosen, selection = choice.change, choice.schedule, reading.selection
+    extraction = replace(change.extraction, problem=chosen.trace.problem)
+    # A step with chunks may have one more device with a tensor worth planning.
+    plain = chooser.plain.schedule
+    missing = len(chosen.memory) - len(plain.memory)
+    plain = replace(plain, memory=np.pad(plain.memory, [(0, missing), (0, 0)]))
     problem, trace = extraction.problem, chosen.trace
     copied = [op for op in trace.copied.tolist() if not problem.ops[op].early]
     starts = _starting_points(extraction, trace) if copied else []
     checkpoints = {tensor.name: tensor for tensor in (*selection.tensors, *starts)}
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
-    total = sum(op.cost for op in plain.trace.problem.ops)
-    extra = sum(problem.ops[op].cost for op in copied) + sum(o.seconds for o in extraction.openings)
-    extra += chunks.seconds if chunks else 0
-    loops = chunks.regions.loops if chunks else ()
     there = held.get(extraction.devices[fullest], Resident())
     details = Details(
         strategy=selection.strategy,
-        extra_compute=extra / total if total else 0.0,
+        extra_compute=choice.seconds / chooser.step_seconds if chooser.step_seconds else 0.0,
         variable_bytes=there.weights,
         state_bytes=there.state,
         input_bytes=there.inputs,
@@ -63,13 +56,15 @@ def describe(
         at_peak=_at_peak(extraction, chosen, fullest, numbers) if problem.ops else (),
         timelines=(_timeline("plain", plain, fullest), _timeline("rewritten", chosen, fullest)),
         notes=(
-            *notes,
+            *advice.notes,
+            *_on_kernels(reading.step, reading.options),
+            *advice.complaints,
             *selection.notes,
-            *_stopped(extraction, chosen, stops),
-            *_caveats(extraction, trace),
+            *_caveats(change, trace),
         ),
-        chunked=tuple({split.op.name: None for loop in loops for split in loop.splits}),
-        loops=_chunk_lines(chunks) if chunks else (),
+        chunked=tuple({member.name: None for op in choice.rows for member in op.members}),
+        loops=_chunk_lines(choice),
+        batch=batch_of(reading.plain),
     )
     spared = spared_bytes(extraction)
     devices = {
@@ -77,31 +72,17 @@ def describe(
         for name, ours, theirs in zip(extraction.devices, chosen.memory, plain.memory, strict=True)
     }
     recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
-    recomputed += tuple(opening.pair.forward.name for opening in extraction.openings)
+    recomputed += tuple(opening.pair.forward.name for opening in change.openings)
     return Plan(chosen.peak, plain.peak + spared, devices, tuple(checkpoints), recomputed, details)
 
 
-def _chunk_lines(chunks: Proposal) -> tuple[str, ...]:
-    size, lines = chunks.rules.sizes.planned.bytes, []
-    for loop, (rows, _, _) in zip(chunks.regions.loops, chunks.sized, strict=True):
-        largest = max((split.op.outputs[0] for split in loop.splits), key=size)
-        lines.append((size(largest), f"{rows} of {loop.length} rows  {shortened(largest.op.name)}"))
+def _chunk_lines(choice: Choice) -> tuple[str, ...]:
+    size, lines = choice.change.extraction.shapes.bytes, []
+    for op, rows in choice.rows.items():
+        largest = max((member.outputs[0] for member in op.members), key=size)
+        name = shortened(largest.op.name)
+        lines.append((size(largest), f"{rows} of {op.chunks.length} rows  {name}"))
     return tuple(f"{format_bytes(size):>10}  {line}" for size, line in sorted(lines, reverse=True))
-
-
-def _stopped(
-    extraction: Extraction, chosen: Schedule, stops: Sequence[tuple[tf.Operation, tf.Tensor]]
-) -> list[str]:
-    size = extraction.shapes.bytes
-    held = [
-        (op, t) for op, t in stops if t.op in extraction.shapes and _NOTABLE * size(t) > chosen.peak
-    ]
-    if not held:
-        return []
-    op, tensor = max(held, key=lambda stop: size(stop[1]))
-    is_returned = op is tensor.op or op in {output.op for output in op.graph.outputs}
-    why = "is returned" if is_returned else f"is needed whole by {op.name} ({op.type})"
-    return [f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."]
 
 
 def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:
@@ -160,10 +141,9 @@ def _at_peak(
 
 
 def _info(extraction: Extraction, tensor: tf.Tensor, role: str) -> TensorInfo:
-    shapes = extraction.shapes
-    return TensorInfo(
-        tensor.op.name, shapes.of(tensor), tensor.dtype.name, shapes.bytes(tensor), role
-    )
+    shape, size = extraction.shapes.of(tensor), extraction.shapes.bytes(tensor)
+    line = graphs.source_line(tensor.op) if role in ("checkpoint", "activation") else ""
+    return TensorInfo(tensor.op.name, shape, tensor.dtype.name, size, role, line)
 
 
 def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
@@ -171,19 +151,20 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
     return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
 
 
-def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
+def _caveats(change: Change, trace: Trace) -> list[str]:
+    extraction = change.extraction
     shadows, notes = extraction.step.shadows, []
     held = Counter(extraction.hidden)
     for tensor in trace.kept.tolist():
         op = extraction.tensors[tensor].op
         if (op := shadows.stand_ins.get(op, op)) in held and op.type in op_types.CALLS:
             held[op] += extraction.problem.sizes[tensor]
-    if opened := [op for op in held if is_open(extraction, op)]:
+    if opened := [op for op in held if is_open(change, op)]:
         notes.append(f"Replayed for their gradients: {_some(opened, held)}.")
     if closed := [op for op, _ in (+held).most_common() if op not in opened]:
         notes.append(
             f"These keep all that they need: {_some(closed, held)}. The first "
-            f"{why_closed(extraction, closed[0])}."
+            f"{why_closed(change, closed[0])}."
         )
     loops = (op for op in +held if op.type in op_types.LOOPS)
     if loop := next((op for op in loops if bodies.most_trips(op, extraction.shapes) is None), None):
@@ -200,7 +181,7 @@ def _caveats(extraction: Extraction, trace: Trace) -> list[str]:
     return notes
 
 
-def notes_on_kernels(step: Step, options: Options) -> list[str]:
+def _on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
         return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
     if needs_data_gates(step.graph):

@@ -1,6 +1,7 @@
-"""Turns `memory_budget` and `device_memory` into one limit on working memory."""
+"""Turns `memory_budget` and `device_memory` into one limit, and says how much room to leave."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .._analysis.resident import Resident
@@ -11,6 +12,12 @@ from .._tensorflow import cards, runtime
 # A heap that is nearly full has no free block left that is large enough. This share trains under a
 # real cap on the CPU allocator, in the `largest-batch` benchmark. A GPU has the same allocator.
 USABLE = 0.85
+# How far an estimate may be off, as a share of it. In the audit, the many small tensors in loops'
+# lists took up to 28% more than their bytes.
+_ERROR, _ERROR_WITH_LISTS = 0.075, 0.3
+# The allocator's rounding, in spreads. On a busy CPU, a rare step of 30 like tensors was counted up
+# to five over its plan, and none by more than a quarter.
+_SPREADS, _MOST_ROUNDING = 0.8, 0.25
 
 
 @dataclass(frozen=True)
@@ -18,11 +25,29 @@ class Limit:
     bytes: float
     asked: str
     """The option that sets it, as the user would write it."""
+    option_for: Callable[[float], str]
+    """The same, for other bytes."""
     is_share: bool = False
     is_strict: bool = False
     """Whether it is an error if no plan can meet it."""
     is_checked: bool = False
     """Whether XLA's compiler has the last word on it."""
+    has_holes: bool = False
+    """Whether it is the usable part of a heap, in which a step takes many blocks."""
+    is_crowded: bool = False
+    """Whether variables and inputs take most of the device."""
+
+    def need(self, peak: int, spread: float, has_lists: bool) -> float:
+        """The least limit that a plan is safe under. This is the one margin that plans leave.
+
+        Three things can take a step past its estimate: the estimate's own error, the rounding of
+        each block that is alive, and holes in the heap. They are independent, or even exclude each
+        other, as a hole that is handed out is counted as rounding. So they add as errors do.
+        """
+        error = peak * (_ERROR_WITH_LISTS if has_lists and not self.is_share else _ERROR)
+        rounding = min(_SPREADS * spread, _MOST_ROUNDING * peak)
+        usable = USABLE if self.has_holes else 1
+        return (peak + math.hypot(error, rounding, peak / usable - peak)) * usable
 
 
 def tightest_limit(
@@ -34,13 +59,7 @@ def tightest_limit(
 ) -> Limit | None:
     limits = []
     for options in every:
-        own = []
-        if budget := options.budget:
-            asked = f"{budget.amount:g}" if budget.is_share else format_bytes(budget.amount)
-            # XLA may need less than any estimate, so only its compiler can refuse a step.
-            is_strict = not (budget.is_share or options.is_training or is_compiled)
-            amount = budget.in_bytes((options.checked and options.checked.plain) or plain_peak)
-            own.append(Limit(amount, f"memory_budget={asked}", budget.is_share, is_strict))
+        own = [_budget(options, plain_peak, is_compiled)] if options.budget else []
         if options.device_memory is not None:
             own += [
                 _left_of(options.device_memory, device, held.get(device, Resident()), is_compiled)
@@ -50,10 +69,38 @@ def tightest_limit(
     return min(limits, key=lambda limit: limit.bytes, default=None)
 
 
+def _budget(options: Options, plain_peak: int, is_compiled: bool) -> Limit:
+    assert options.budget
+    budget, plain = options.budget, (options.checked and options.checked.plain) or plain_peak
+    if budget.is_share:
+        return Limit(
+            budget.amount * plain,
+            f"memory_budget={budget.amount:g}",
+            lambda size: f"memory_budget={min(_up(size / plain), 1):g}",
+            is_share=True,
+        )
+    return Limit(
+        budget.amount,
+        f"memory_budget={format_bytes(budget.amount)}",
+        lambda size: f'memory_budget="{_up(size / 2**20):g}MiB"',
+        # XLA may need less than any estimate, so only its compiler can refuse a step.
+        is_strict=not (options.is_training or is_compiled),
+    )
+
+
+def _up(number: float) -> float:
+    """Rounded up to three digits."""
+    unit = 10.0 ** (math.floor(math.log10(number)) - 2)
+    return math.ceil(number / unit) * unit
+
+
 def _corrected(limit: Limit, checked: Checked | None) -> Limit:
     if checked is None or (limit.is_share and not limit.bytes):
         return limit
-    return replace(limit, bytes=max(limit.bytes * checked.stretch, 1), is_checked=True)
+    size, stretch = max(limit.bytes * checked.stretch, 1), checked.stretch or 1
+    return replace(
+        limit, bytes=size, option_for=lambda n: limit.option_for(n / stretch), is_checked=True
+    )
 
 
 def device_total(device_memory: int | str, device: str) -> int:
@@ -79,8 +126,17 @@ def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled:
     is_capped = isinstance(device_memory, int) and total < device_memory
     named = format_bytes(device_memory if isinstance(device_memory, int) else total)
     named += f", of which TensorFlow gets {format_bytes(total)}," * is_capped
+
+    def option_for(size: float) -> str:
+        free = size / USABLE
+        free += min(free, held.total) * (is_compiled and cards.grows(device))
+        return f'device_memory="{_up((held.total + free) / 2**20):g}MiB"'
+
     return Limit(
         left,
         f"device_memory={named} leaves {format_bytes(left)} beside "
         f"{format_bytes(held.total)} of variables and inputs, which",
+        option_for,
+        has_holes=not is_compiled,
+        is_crowded=held.weights + held.state > USABLE * total,
     )

@@ -1,215 +1,136 @@
-"""Plans one step, rewrites it and describes it."""
+"""The driver: reads each step once, picks its plan, and only then edits the graph."""
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-import numpy as np
 import tensorflow as tf
 
-import memory_saving_gradients as settings
-
+from .. import _settings
 from .._analysis.checkpoints import Selection
-from .._analysis.extract import Extraction, extract, spared_bytes
-from .._analysis.folding import folded
-from .._analysis.openings import Opening
+from .._analysis.extract import Reading
 from .._analysis.resident import resident
-from .._analysis.shapes import Shapes, ops_of
+from .._analysis.shapes import Shapes
 from .._analysis.step import Step
-from .._analysis.whole_step import read_again
 from .._options import Options
-from .._planner import ordering
-from .._planner.simulator import simulate
+from .._report import progress
 from .._report.plan import Plan, remember
 from .._tensorflow import functions, graphs
-from .._transforms.chunks.rewrite import chunk
+from .._transforms import phases
+from .._transforms.chunks.build import Built, check_order
 from .._transforms.edits import Edits
 from .._transforms.fallback import surviving
-from .._transforms.rewrite import rewrite
-from .choice import BelowFloorError, Choice, choose, note_poor_marks
-from .chunking import Chunking, may_chunk
-from .describe import describe, notes_on_kernels
+from .._transforms.loops.offers import Openings
+from .._transforms.recompute.build import rewrite
+from .advice import Advice, BelowFloorError, advise
+from .choice import Choice, Chooser
+from .describe import describe
 from .limits import Limit, tightest_limit
-from .openings import Openings, Trial, with_openings
 
 logger = logging.getLogger("memory_saving_gradients")
 
 
 @dataclass(frozen=True)
+class Task:
+    step: Step
+    shapes: Shapes
+    selection: Selection
+    options: Options
+    every: Sequence[Options]
+    """The options of all the step's calls, of which the tightest limit binds."""
+
+
+@dataclass(frozen=True)
 class Outcome:
+    task: Task
     plan: Plan
-    extraction: Extraction
     choice: Choice
+    advice: Advice
     limit: Limit | None
-    edits: Edits
     open_loops: Callable[[], None]
     """Cannot be undone, and so waits until the plan is final."""
-    has_chunks: bool
-    """Whether chunks are worth it. They are made only once the function is finished."""
-    overflows: Sequence[tf.Tensor]
+    overflows: Sequence[tf.Tensor] = ()
     """One is set at run time if the sizes fed make a loop over chunks run whole."""
 
-    def announce(self) -> None:
-        """Tells the user what this plan could not do. A plan that is replaced says nothing."""
-        choice = self.choice
-        if choice.error:
-            raise BelowFloorError(choice.error)
-        if choice.warning and not (self.limit and self.limit.is_checked):
-            warnings.warn(choice.warning, stacklevel=2)
-        for note in choice.complaints:
-            logger.warning("%s See print(memory_saving_gradients.last_plan()).", note)
 
-
-def plan_or_simplify(
-    step: Step, shapes: Shapes, selection: Selection, options: Options, every: Sequence[Options]
-) -> Outcome:
-    """`every` holds the options of all the step's calls, of which the tightest budget binds."""
-    with surviving(step.graph):
-        return _plan_and_rewrite(step, shapes, selection, options, every)
-    # The user has been told that the limit may not hold, and is not to blame for it.
-    lenient = [replace(limits, is_training=True) for limits in every]
-    outcome = _plan_and_rewrite(step, shapes, selection, options, lenient, is_simple=True)
-    outcome.choice.warning = None
-    return outcome
-
-
-def _plan_and_rewrite(
-    step: Step,
-    shapes: Shapes,
-    selection: Selection,
-    options: Options,
-    every: Sequence[Options],
+def decide(
+    task: Task,
+    edits: Edits,
+    may_chunk: bool,
     is_simple: bool = False,
+    taken: Container[tf.Operation] = (),
 ) -> Outcome:
-    """A simple plan only recomputes: it makes no chunks, and opens no loop."""
-    least = settings.MIN_CHECKPOINT_NODE_SIZE
-    extraction = extract(step, shapes, selection, options, least)
-    plain, held = _unplanned(extraction), resident(step, shapes)
-    stock_peak, is_compiled = plain.peak + spared_bytes(extraction), extraction.problem.is_serial
-    limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
-    planner = _Planner(selection, options, limit, plain.peak)
-    planned = (planner.plan if is_simple else planner.with_loops)(extraction, plain)
-
-    proposal, stops = None, []
-    is_finished = functions.is_finished(step.graph)
-    # A Session may fetch or feed any tensor, and a nested call's tensors are not in this graph.
-    is_ours = (is_finished or functions.will_finish(step.graph)) and not step.shadows.calls
-    with Edits() as edits:
-        if is_ours and not is_simple and may_chunk(options, selection, limit is not None):
-            chunking = Chunking(
-                planned.extraction, selection, options, lambda e: planner.plan(e).trial
-            )
-            proposal, stops = chunking.choose(planned.trial, limit, edits), chunking.stops
-        # Until the function is finished, anything may still come to read a large tensor.
-        chunked = proposal if is_finished else None
-        if chunked:
-            overflows = chunk(chunked.regions, chunked.sized, chunked.rules, edits)
-            again = read_again(step, edits.replaced)
-            sizes = shapes.of_other(ops_of(again), shapes.assumed)
-            better = planner.with_loops(extract(again, sizes, selection, options, least))
-            if (
-                better.trial.fits > planned.trial.fits
-                or (limit and better.trial.fits)
-                or better.trial.peak < planned.trial.peak
-            ):
-                planned = better
-            else:
-                chunked = None
-        if not chunked:
-            edits.undo()
-            overflows = []
-        choice = planned.choice
-        if choice.error and choice.is_hopeless and not (proposal and not is_finished):
-            raise BelowFloorError(choice.error)
-        if options.checkpoints == "auto" and selection.tensors and limit is None:
-            unmarked = extract(step, shapes, Selection("memory"), options, least)
-            note_poor_marks(choice, unmarked, selection)
-        if choice.schedule is not planned.unplanned:
-            rewrite(planned.extraction, choice.schedule, edits)
-        choice.notes += notes_on_kernels(step, options)
-        plain = _on_devices(plain, extraction.devices, planned.extraction.devices)
-        plan = describe(planned.extraction, selection, plain, choice, held, chunked, stops)
+    """A simple plan only recomputes. `edits` gets the rare one that chunks need beforehand."""
+    reading = Reading(task.step, task.shapes, task.selection, task.options)
+    openings = Openings(reading, _plan_body, is_off=is_simple)
+    chooser = Chooser(reading, openings, may_chunk and not is_simple, taken)
+    held, plain = resident(task.step, task.shapes), reading.plain
+    limit = tightest_limit(
+        task.every, chooser.stock_peak, held, plain.devices, plain.problem.is_serial
+    )
+    edits.include(chooser.edits)
+    choice = chooser.choose(limit)
+    advice = advise(reading, chooser, choice, limit)
+    if not choice.change.chunked:
+        chooser.edits.undo()
+    plan = describe(reading, chooser, choice, advice, held)
     return Outcome(
-        plan,
-        planned.extraction,
-        choice,
-        limit,
-        edits,
-        planned.open_loops,
-        bool(proposal),
-        overflows,
+        task, plan, choice, advice, limit, lambda: openings.carry_out(choice.change.openings)
     )
 
 
-@dataclass(frozen=True)
-class _Planned:
-    extraction: Extraction
-    unplanned: ordering.Schedule
-    choice: Choice
-    open_loops: Callable[[], None] = lambda: None
-
-    @property
-    def trial(self) -> Trial:
-        schedule = self.choice.schedule
-        seconds = schedule.trace.price + sum(o.seconds for o in self.extraction.openings)
-        return Trial(
-            schedule.peak, seconds, not (self.choice.is_below_floor or self.choice.is_tight)
-        )
+def carry_out(tasks: Sequence[Task], edits: Edits, in_turn: bool = False) -> list[Outcome]:
+    """Plans and rewrites the steps of one graph. `in_turn` makes each wait for the one before."""
+    with surviving(tasks[0].step.graph), Edits() as own:
+        edits.include(own)
+        return _carry_out(tasks, own, in_turn, is_simple=False)
+    # The user has been told that the limit may not hold, and is not to blame for it.
+    tasks = [replace(t, every=[replace(o, is_training=True) for o in t.every]) for t in tasks]
+    with Edits() as own:
+        edits.include(own)
+        outcomes = _carry_out(tasks, own, in_turn, is_simple=True)
+    return [replace(outcome, advice=replace(outcome.advice, warnings=[])) for outcome in outcomes]
 
 
-@dataclass(frozen=True)
-class _Planner:
-    selection: Selection
-    options: Options
-    limit: Limit | None
-    plain_peak: int
+def _carry_out(
+    tasks: Sequence[Task], edits: Edits, in_turn: bool, is_simple: bool
+) -> list[Outcome]:
+    graph, outcomes, taken = tasks[0].step.graph, [], set[tf.Operation]()
+    # Until the function is finished, anything may still come to read a large tensor.
+    is_finished = functions.is_finished(graph)
+    for task in tasks:
+        outcomes.append(outcome := decide(task, edits, is_finished, is_simple, taken))
+        if outcome.advice.error:
+            raise BelowFloorError(outcome.advice.error)
+        if chunked := outcome.choice.change.chunked:
+            taken.update(member for op in chunked.ops for member in op.members)
 
-    def plan(self, extraction: Extraction, unplanned: ordering.Schedule | None = None) -> _Planned:
-        unplanned = unplanned or _unplanned(extraction)
-        choice = choose(
-            extraction, self.selection, self.options, unplanned, self.limit, self.plain_peak
-        )
-        return _Planned(extraction, unplanned, choice)
-
-    def with_loops(
-        self, extraction: Extraction, unplanned: ordering.Schedule | None = None
-    ) -> _Planned:
-        """Also chooses which loops and conditionals to open."""
-        openings = Openings(extraction.step, extraction.shapes, self.options, _plan_body)
-        tried: dict[tuple[int, ...], _Planned] = {}
-
-        def plan(opened: Sequence[Opening]) -> _Planned:
-            if (name := tuple(map(id, opened))) not in tried:
-                tried[name] = self.plan(
-                    with_openings(extraction, opened), None if opened else unplanned
-                )
-            return tried[name]
-
-        opened = openings.choose(
-            self.selection, self.plain_peak, self.limit, lambda o: plan(o).trial
-        )
-        return replace(plan(opened), open_loops=partial(openings.carry_out, opened))
+    built = Built()
+    outcomes = [replace(outcome, overflows=_build(outcome.choice, built)) for outcome in outcomes]
+    if built.calls:
+        built.stand_in(graph, edits)
+    progress.say("rewriting the graph")
+    extractions = [o.choice.change.extraction.built(built.calls, built.results) for o in outcomes]
+    for at, (outcome, extraction) in enumerate(zip(outcomes, extractions, strict=True)):
+        if outcome.choice.is_ordered:
+            if outcome.choice.change.chunked:
+                check_order(extraction.ops)
+            rewrite(extraction, outcome.choice.schedule, edits)
+        if in_turn and at:
+            phases.run_after(extractions[at - 1], extraction, edits)
+    return outcomes
 
 
-def _unplanned(extraction: Extraction) -> ordering.Schedule:
-    return ordering.unordered(simulate(folded(extraction), 0 * extraction.problem.most))
-
-
-def _on_devices(
-    schedule: ordering.Schedule, own: Sequence[str], devices: Sequence[str]
-) -> ordering.Schedule:
-    """A step with chunks may meet its devices in another order, or use fewer."""
-    rows = dict(zip(own, schedule.memory, strict=True))
-    idle = np.zeros_like(schedule.memory[0])
-    return replace(schedule, memory=np.stack([rows.get(name, idle) for name in devices]))
+def _build(choice: Choice, built: Built) -> list[tf.Tensor]:
+    chunked = choice.change.chunked
+    return built.add(chunked, choice.rows) if chunked else []
 
 
 def _plan_body(step: Step, shapes: Shapes, options: Options) -> int:
-    outcome = _plan_and_rewrite(
-        step, shapes, Selection(str(options.checkpoints)), options, [options]
-    )
+    task = Task(step, shapes, Selection(str(options.checkpoints)), options, [options])
+    with Edits() as edits:
+        (outcome,) = _carry_out([task], edits, in_turn=False, is_simple=False)
     outcome.open_loops()
     return outcome.plan.peak_bytes
 
@@ -219,7 +140,24 @@ def plans_of(graph: tf.Graph) -> list[Plan]:
     return graphs.attached(graph, "plans", list)
 
 
-def publish(plan: Plan) -> None:
-    remember(plan)
-    # Warnings are the one level that shows without any set-up, which is what the flag promises.
-    logger.log(logging.WARNING if settings.DEBUG_LOGGING else logging.INFO, "%s", plan)
+def publish(outcomes: Sequence[Outcome]) -> None:
+    """The fullest step's plan comes last, and so is the one that `last_plan` gives."""
+    said = set[str]()
+    for outcome in sorted(outcomes, key=lambda outcome: outcome.plan.peak_bytes):
+        options, advice = outcome.task.options, outcome.advice
+        plans_of(outcome.task.step.graph).append(outcome.plan)
+        remember(outcome.plan)
+        # Warnings are the one level that shows without any set-up, which is what the flag promises.
+        level = logging.WARNING if _settings.values["DEBUG_LOGGING"] else logging.INFO
+        logger.log(level, "%s", outcome.plan)
+        is_trial = options.checked and not options.checked.peak
+        for text in () if is_trial else (*advice.complaints, *advice.warnings):
+            # The rest may name ops, whose names differ from one replica to the next.
+            if (gist := text.partition(". ")[0]) in said or gist in options.said:
+                continue
+            said.add(gist)
+            options.said.add(gist)
+            if text in advice.warnings:
+                warnings.warn(text, stacklevel=2)
+            else:
+                logger.warning("%s See print(memory_saving_gradients.last_plan()).", text)

@@ -1,4 +1,4 @@
-"""The path that every planned way in takes: stock gradients, and then the stages in order."""
+"""The path that every planned way in takes: stock gradients, which then await their plan."""
 
 import contextlib
 import logging
@@ -9,25 +9,18 @@ from typing import Any
 import tensorflow as tf
 
 from .._analysis.checkpoints import select
-from .._analysis.shapes import infer_shapes, resolve_hints
-from .._analysis.step import GradientCall, find_step, tensors_in
+from .._analysis.shapes import resolve_hints
+from .._analysis.step import GradientCall, tensors_in
 from .._options import Options
-from .._report.plan import Plan
-from .._tensorflow import autograph, graphs
+from .._report import progress
+from .._tensorflow import autograph, control_flow, graphs
 from .._transforms.calls import opened_calls
 from .._transforms.fallback import surviving
 from .._transforms.loops.hook import noting_pairs
-from .openings import keeping
-from .planning import plan_or_simplify, publish
-from .whole_step import PlannedCall, finish_later
+from .._transforms.loops.offers import keeping
+from .whole_step import Call, rewrite_inner_calls, take
 
 logger = logging.getLogger("memory_saving_gradients")
-
-Transformation = Callable[[GradientCall], contextlib.AbstractContextManager[None]]
-
-TRANSFORMATIONS: list[Transformation] = [opened_calls]
-"""Each is entered before planning, and may change the graph and the call's tensors. Each is left
-after the rewrite, or after a failure, and must then leave the graph computing what it did."""
 
 
 class _Thread(threading.local):
@@ -47,19 +40,20 @@ def differentiate(
     given: Sequence[Any],
     stock: Callable[[list[Any]], Any],
     options: Options,
-) -> tuple[Any, Plan | None]:
+) -> Any:
     """Builds the backward graph with `stock`, which takes the losses' gradients, and rewrites it.
 
-    `given` holds the user's gradient for each loss, or None. Returns the gradients and the plan.
+    `given` holds the user's gradient for each loss, or None.
     """
     symbolic = [loss for loss in losses if tf.is_symbolic_tensor(loss)]
     if not symbolic or any(loss.graph is not symbolic[0].graph for loss in symbolic):
         logger.warning("Nothing was rewritten: the losses are not tensors of one graph.")
-        return stock(list(given)), None
+        return stock(list(given))
     graph = symbolic[0].graph
     selection = select(options, symbolic)
     hints = resolve_hints(graph, options.shape_hints)
 
+    rewrite_inner_calls(graph, symbolic)
     first_new = graphs.next_creation_index(graph)
     with graph.as_default(), tf.name_scope("gradients_seed"):
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
@@ -71,20 +65,12 @@ def differentiate(
         _thread.depth -= 1
     call = GradientCall(symbolic, tensors_in(seeds, graph), gradients, selection.tensors, first_new)
 
-    outcome = None
-    # A transformation that cannot be left may have broken the graph, so that failure is raised.
-    with contextlib.ExitStack() as stack, surviving(graph):
-        for transformation in TRANSFORMATIONS:
-            stack.enter_context(transformation(call))
-        step = find_step(call)
-        shapes = infer_shapes(step, hints, options.may_grow)
-        selection = selection.of(call.checkpoints)
-        outcome = plan_or_simplify(step, shapes, selection, options, [options])
-    if outcome is None:
-        return call.gradients, None
-    finish_later(PlannedCall(call, selection, hints, options, outcome))
-    publish(outcome.plan)
-    return call.gradients, outcome.plan
+    # Calls that cannot be closed again may have broken the graph, so that failure is raised.
+    with contextlib.ExitStack() as stack, surviving(graph), progress.showing():
+        stack.enter_context(opened_calls(call))
+        is_compiled = control_flow.compiled_by_xla(graph)
+        take(Call(call, selection.of(call.checkpoints), hints, options, is_compiled))
+    return call.gradients
 
 
 def _seed(loss: Any, gradient: Any) -> Any:

@@ -1,220 +1,229 @@
-"""Plans again once a function has all its ops: metrics, updates, and every gradient call."""
+"""Holds gradient calls until their function has all its ops, and then plans it as a whole."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import tensorflow as tf
 
-from .._analysis import effects, whole_step
+from .._analysis import whole_step
 from .._analysis.checkpoints import Selection
+from .._analysis.extract import Reading
 from .._analysis.resident import resident
 from .._analysis.shapes import Shape, infer_shapes
-from .._analysis.step import GradientCall, ancestry, find_step
+from .._analysis.step import GradientCall, Step, ancestry, find_step
 from .._analysis.xla import needs_data_gates
 from .._options import Options
+from .._planner import search
+from .._report import progress
+from .._report.plan import Plan, promise
 from .._report.units import format_bytes
-from .._tensorflow import control_flow, functions, graphs, op_types
+from .._tensorflow import control_flow, differentiation, functions, graphs
 from .._transforms import phases
-from .._transforms.edits import Edits
+from .._transforms.edits import Edits, watch_derivatives
 from .._transforms.fallback import surviving
 from .._transforms.size_check import warn_when_outgrown, warn_when_unchunked
+from .advice import BelowFloorError
 from .limits import tightest_limit
-from .planning import Outcome, plan_or_simplify, plans_of, publish
-
-# Planning again doubles the time to build, so it is skipped where the rest of the function touches
-# less than this share of the peak. A budget's margin covers that much.
-_NEGLIGIBLE = 0.03
-
-Initializers = Sequence[tuple[tf.Variable, tf.Tensor]]
+from .planning import Outcome, Task, carry_out, decide, publish
 
 
 @dataclass(eq=False)
-class PlannedCall:
+class Call:
+    """A gradient call, on its way to a plan."""
+
     call: GradientCall
     selection: Selection
     hints: dict[str, Shape]
     options: Options
-    outcome: Outcome
-    is_undone: bool = False
-    is_replicated: bool = field(default_factory=lambda: _replicas() > 1)
-
-    def undo(self) -> None:
-        self.is_undone = True
-        self.outcome.edits.undo()
-
-
-def _replicas() -> int:
-    return int(tf.distribute.get_strategy().num_replicas_in_sync)
-
-
-def finish_later(planned: PlannedCall) -> None:
-    """A v1 graph is never finished, so there the call's own plan is final."""
-    graph = planned.call.graph
-    plans_of(graph).append(planned.outcome.plan)
-    if not functions.will_finish(graph):
-        with planned.outcome.edits:
-            planned.outcome.announce()
-        planned.outcome.open_loops()
-        return
-    calls: list[PlannedCall] = graphs.attached(graph, "calls", list)
-    if not calls:
-        is_compiled, made = control_flow.compiled_by_xla(graph), functions.new_initializers(graph)
-        functions.when_traced(graph, partial(_finish, calls, is_compiled, made))
-    calls.append(planned)
-
-
-def _finish(pending: list[PlannedCall], is_compiled: bool, made: Initializers) -> None:
-    calls, graph = list(pending), pending[0].call.graph
-    pending.clear()
-    if whole_step.is_draft(graph, made):
-        return
-    with control_flow.compiling(graph, is_compiled):
-        outcomes = []
-        with surviving(graph):
-            outcomes = _replanned(calls)
-        if not outcomes:
-            # A failure may have come after the calls' own plans were taken back.
-            for planned in (planned for planned in calls if planned.is_undone):
-                with surviving(graph):
-                    outcomes.append(_alone(planned))
-        if outcomes or any(planned.is_undone for planned in calls):
-            plans_of(graph)[:] = [outcome.plan for outcome in outcomes]
-            for outcome in sorted(outcomes, key=lambda outcome: outcome.plan.peak_bytes):
-                publish(outcome.plan)
-        else:
-            outcomes = [planned.outcome for planned in calls]
-        for outcome in outcomes:
-            outcome.announce()
-            outcome.open_loops()
-            if outcome.limit and outcome.overflows and not needs_data_gates(graph):
-                warn_when_unchunked(outcome.overflows, outcome.limit.asked)
-        if not all(planned.options.is_followed for planned in calls):
-            _watch_sizes(outcomes)
-
-
-def _replanned(calls: list[PlannedCall]) -> list[Outcome]:
-    """New plans for the calls, or none if their own stand."""
-    graph = calls[0].call.graph
-    live = whole_step.live_ops(graph)
-    running = [c for c in calls if any(tensor.op in live for tensor in c.call.results)]
-    by_call = {id(planned.call): planned for planned in running}
-    calls = [by_call[id(call)] for call in whole_step.outermost([c.call for c in running])]
-    if not calls:
-        return []
-    every = [planned.options for planned in calls]
-    has_chunks = any(planned.outcome.has_chunks for planned in calls)
-    if any(planned.call.shadows.calls for planned in calls):
-        _check_together(calls, "it calls another tf.function")
-        return []
-    is_unordered = needs_data_gates(graph) and (
-        calls[1:] or not control_flow.compiled_by_xla(graph)
+    is_compiled: bool
+    is_replicated: bool = field(
+        default_factory=lambda: tf.distribute.get_strategy().num_replicas_in_sync > 1
     )
-    if is_unordered or any(planned.is_replicated for planned in calls):
-        # XLA takes no order of phases from us, and replicas must not wait for each other. What is
-        # new for them is the optimizer's state.
-        is_new = any(options.device_memory for options in every)
-        return [_alone(planned) for planned in calls] if is_new or has_chunks else []
-    if len(calls) == 1 and not has_chunks and not _is_worth_it(calls[0], live):
-        return []
-    grouped = whole_step.groups([planned.call for planned in calls])
+    may_refuse: bool = False
+    """Whether it misses its budget by itself. Only then is the whole step refused for that."""
+    outcome: Outcome | None = None
+    """If it was rewritten before its function was finished."""
+    edits: Edits = field(default_factory=Edits)
+
+    @cached_property
+    def step(self) -> Step:
+        return find_step(self.call)
+
+    @cached_property
+    def task(self) -> Task:
+        shapes = infer_shapes(self.step, self.hints, self.options.may_grow)
+        return Task(self.step, shapes, self.selection, self.options, [self.options])
+
+    @cached_property
+    def preview(self) -> Outcome:
+        """Its plan by itself, with no chunks. Nothing is built."""
+        with control_flow.compiling(self.call.graph, self.is_compiled):
+            return decide(self.task, Edits(), may_chunk=False)
+
+    def plan(self) -> Plan | None:
+        with surviving(self.call.graph):
+            return (self.outcome or self.preview).plan
+        return None
+
+    def check(self) -> None:
+        """Raises at the call for a policy that cannot be followed, or a hopeless budget."""
+        budget, options = self.options.budget, self.options
+        is_strict = budget and not (budget.is_share or options.is_training or self.is_compiled)
+        if not (is_strict or options.policy):
+            return
+        problem = Reading(self.step, self.task.shapes, self.selection, options).plain.problem
+        if not (is_strict and budget) or search.rough_floor(problem) <= budget.amount:
+            return
+        self.may_refuse = bool(self.preview.advice.error)
+        if self.preview.advice.is_hopeless:
+            edits = Edits()
+            outcome = decide(self.task, edits, may_chunk=True)
+            edits.undo()
+            if outcome.advice.error and not outcome.choice.change.chunked:
+                raise BelowFloorError(outcome.advice.error)
+
+    def rewrite_now(self) -> None:
+        (self.outcome,) = carry_out([self.task], self.edits)
+
+
+def take(call: Call) -> None:
+    graph = call.call.graph
+    if not functions.will_finish(graph):
+        # A v1 graph is never finished, so there the call's own plan is final.
+        call.rewrite_now()
+        assert call.outcome
+        with call.edits:
+            _conclude([call.outcome])
+        return
+    # A nested call's shadows last only as long as this gradient call.
+    if call.call.shadows.calls:
+        call.rewrite_now()
+    else:
+        call.check()
+    calls: list[Call] = graphs.attached(graph, "calls", list)
+    if not calls:
+        functions.when_traced(graph, partial(_finish, calls, functions.new_variables(graph)))
+        differentiation.before_gradients(graph).append(partial(rewrite_inner_calls, graph))
+        watch_derivatives()
+    calls.append(call)
+    if calls[1:] or _is_apart(calls):
+        # They may be planned one by one. The finished function's edges would join their steps.
+        _ = [other.step for other in calls]
+    promise(call.plan)
+
+
+def rewrite_inner_calls(graph: tf.Graph, targets: Sequence[tf.Tensor]) -> None:
+    """Of those that are about to be differentiated again. That saves most through their copies."""
+    waiting = [call for call in graphs.attached(graph, "calls", list[Call]) if not call.outcome]
+    needed = ancestry(targets, controls=False) if waiting else {}
+    for call in waiting:
+        if any(seed.op in needed for seed in call.call.seeds):
+            with surviving(graph), graphs.no_control_dependencies(graph), progress.showing():
+                call.rewrite_now()
+
+
+def _is_apart(calls: Sequence[Call]) -> bool:
+    """XLA takes no order of phases from us, and replicas must not wait for each other."""
+    is_unordered = needs_data_gates(calls[0].call.graph) and (calls[1:] or not calls[0].is_compiled)
+    return bool(is_unordered) or any(call.is_replicated for call in calls)
+
+
+def _finish(pending: list[Call], made: functions.Made) -> None:
+    every, graph = list(pending), pending[0].call.graph
+    pending.clear()
+    promise(None)
+    if whole_step.is_draft(made):
+        return
+    with control_flow.compiling(graph, every[0].is_compiled), progress.showing():
+        live = whole_step.live_ops(graph)
+        running = [c for c in every if any(tensor.op in live for tensor in c.call.results)] or every
+        outer = whole_step.outermost([call.call for call in running])
+        calls = [call for call in running if any(call.call is other for other in outer)]
+        outcomes = None
+        with surviving(graph):
+            outcomes = _together(calls)
+        with surviving(graph):
+            outcomes = outcomes or _one_by_one(calls)
+        _conclude(outcomes or [])
+        for call in every:
+            if call.outcome and call not in calls:
+                call.outcome.open_loops()
+        if not all(call.options.is_followed for call in calls):
+            _watch_sizes(outcomes or [])
+
+
+def _conclude(outcomes: Sequence[Outcome]) -> None:
+    publish(outcomes)
+    for outcome in outcomes:
+        outcome.open_loops()
+        if outcome.limit and outcome.overflows and not needs_data_gates(outcome.task.step.graph):
+            warn_when_unchunked(outcome.overflows, outcome.limit.asked)
+
+
+def _together(calls: list[Call]) -> list[Outcome] | None:
+    if _is_apart(calls) or any(call.call.shadows.calls for call in calls):
+        return None
+    by_call = {id(call.call): call for call in calls}
+    grouped = whole_step.groups([call.call for call in calls])
     members = [[by_call[id(call)] for call in group] for group in grouped or ()]
-    rules = [{(p.selection.strategy, id(p.options.policy)) for p in group} for group in members]
+    rules = [{(c.selection.strategy, id(c.options.policy)) for c in group} for group in members]
     if grouped is None or any(len(rule) > 1 for rule in rules):
-        _check_together(
-            calls, "its calls share a forward pass across an update, or differ in rules"
-        )
-        return [_alone(planned) for planned in calls] if has_chunks else []
-
-    for planned in reversed(calls):
-        planned.undo()
+        return None
+    for call in reversed(calls):
+        call.edits.undo()
+        call.outcome = None
+    graph, every = calls[0].call.graph, [_lenient(call) for call in calls]
+    hints = {name: shape for call in calls for name, shape in call.hints.items()}
     with Edits() as edits:
-        return _together(calls, grouped, members, edits)
+        progress.say("reading the graph")
+        phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
+        tasks = []
+        for phase, group in zip(whole_step.phases(grouped), members, strict=True):
+            joined = GradientCall.joined(phase.calls)
+            step = find_step(joined, phase.surroundings)
+            shapes = infer_shapes(step, hints, all(options.may_grow for options in every))
+            options = next((c.options for c in group if c.options.has_limit), group[0].options)
+            selection = group[0].selection.of(joined.checkpoints)
+            tasks.append(Task(step, shapes, selection, options, every))
+        return carry_out(tasks, edits, in_turn=True)
 
 
-def _together(
-    calls: list[PlannedCall],
-    grouped: list[list[GradientCall]],
-    members: list[list[PlannedCall]],
-    edits: Edits,
-) -> list[Outcome]:
-    graph, every = calls[0].call.graph, [planned.options for planned in calls]
-    phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
-    hints = {name: shape for planned in calls for name, shape in planned.hints.items()}
-    # No whole step is refused, unless one of its calls would have been by itself.
-    limits = [replace(p.options, is_training=not p.outcome.choice.error) for p in calls]
-    # All phases are read before any is rewritten, or one's copies would count in the next.
-    read = []
-    for phase, group in zip(whole_step.phases(grouped), members, strict=True):
-        call = GradientCall.joined(phase.calls)
-        step = find_step(call, phase.surroundings)
-        shapes = infer_shapes(step, hints, all(options.may_grow for options in every))
-        options = next((p.options for p in group if p.options.has_limit), group[0].options)
-        read.append((step, shapes, group[0].selection.of(call.checkpoints), options))
-    outcomes: list[Outcome] = []
-    for step, shapes, selection, options in read:
-        outcomes.append(plan_or_simplify(step, shapes, selection, options, limits))
-        edits.include(outcomes[-1].edits)
-        if outcomes[:-1]:
-            phases.run_after(outcomes[-2].extraction, outcomes[-1].extraction, edits)
+def _lenient(call: Call) -> Options:
+    return replace(call.options, is_training=not call.may_refuse)
+
+
+def _one_by_one(calls: list[Call]) -> list[Outcome]:
+    tasks = [replace(c.task, every=[_lenient(c)]) for c in calls if not c.outcome]
+    outcomes = [call.outcome for call in calls if call.outcome]
+    outcomes += carry_out(tasks, Edits()) if tasks else []
+    if any(call.call.shadows.calls for call in calls):
+        _check_sum(outcomes, "it calls another tf.function")
+    elif not _is_apart(calls):
+        _check_sum(outcomes, "its calls share a forward pass across an update, or differ in rules")
     return outcomes
 
 
-def _alone(planned: PlannedCall) -> Outcome:
-    planned.undo()
-    step, shapes = planned.outcome.extraction.step, planned.outcome.extraction.shapes
-    outcome = plan_or_simplify(step, shapes, planned.selection, planned.options, [planned.options])
-    planned.outcome.edits.include(outcome.edits)
-    return outcome
-
-
-def _is_worth_it(planned: PlannedCall, live: whole_step.Live) -> bool:
-    if planned.options.device_memory:
-        return True
-    step, shapes = planned.outcome.extraction.step, planned.outcome.extraction.shapes
-    known = ancestry([*step.losses, *step.results])
-    touched = {
-        (tensor.op, tensor.value_index): tensor
-        for op in live
-        if op not in known and op.type not in op_types.VIEWS | op_types.SOURCES | op_types.SHAPES
-        for tensor in (*op.inputs, *op.outputs)
-        if effects.is_data(tensor.dtype)
-    }
-    sizes = (
-        shapes.bytes(t) if t.op in shapes else (t.shape.num_elements() or 0) * t.dtype.size
-        for t in touched.values()
-    )
-    # An op with an open shape is as large as what it was made from, which a view may hide.
-    viewed = (
-        shapes.bytes(base)
-        for base in map(effects.viewed, touched.values())
-        if base.op in shapes and (base.op, base.value_index) not in touched
-    )
-    return sum(sizes) + sum(viewed) > _NEGLIGIBLE * planned.outcome.plan.peak_bytes
-
-
-def _check_together(calls: Sequence[PlannedCall], reason: str) -> None:
-    """Each call keeps its own plan. Says so if their sum may break a limit in bytes."""
-    fullest = max((planned.outcome for planned in calls), key=lambda o: o.plan.peak_bytes)
-    extraction, every = fullest.extraction, [planned.options for planned in calls]
-    held = resident(extraction.step, extraction.shapes)
+def _check_sum(outcomes: Sequence[Outcome], reason: str) -> None:
+    """Each call has its own plan. Says so if their sum may break a limit in bytes."""
+    fullest = max(outcomes, key=lambda outcome: outcome.plan.peak_bytes)
+    extraction, every = fullest.choice.change.extraction, [o.task.options for o in outcomes]
+    held = resident(fullest.task.step, fullest.task.shapes)
     stock_peak, is_compiled = fullest.plan.plain_peak_bytes, extraction.problem.is_serial
     limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
-    total = sum(planned.outcome.plan.peak_bytes for planned in calls)
-    if limit and not limit.is_share and total > limit.bytes and not fullest.choice.is_below_floor:
-        warnings.warn(
+    total = sum(outcome.plan.peak_bytes for outcome in outcomes)
+    if limit and not limit.is_share and total > limit.bytes and not fullest.advice.is_below_floor:
+        fullest.advice.warnings.append(
             f"{limit.asked} may be below this step's floor. The step cannot be planned as a whole, "
             f"since {reason}, and its calls' peaks add up to {format_bytes(total)}. Give each call "
-            "its part as a memory_budget, or take them in separate tf.functions.",
-            stacklevel=2,
+            "its part as a memory_budget, or take them in separate tf.functions."
         )
 
 
 def _watch_sizes(outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
-        limit, extraction = outcome.limit, outcome.extraction
-        if limit and not limit.is_share and not needs_data_gates(extraction.step.graph):
+        limit, graph = outcome.limit, outcome.task.step.graph
+        if limit and not limit.is_share and not needs_data_gates(graph):
             room = limit.bytes / max(outcome.plan.peak_bytes, 1)
-            warn_when_outgrown(extraction.step.graph, extraction.shapes.assumed, room, limit.asked)
+            warn_when_outgrown(graph, outcome.task.shapes.assumed, room, limit.asked)
             return

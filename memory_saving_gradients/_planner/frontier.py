@@ -25,6 +25,33 @@ class Point:
     peak: int
     price: float
     drops: Drops
+    slack: int
+    spread: float
+    bare: int
+    """The peak without the scratch space of the loops over chunks."""
+    beside: Ints
+    runs: Ints
+    """For each such loop, the most that is alive beside that space, and how often it runs."""
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Point":
+        problem, bare = trace.problem, trace.memory.copy()
+        loops = np.array(list(problem.chunks), np.int64)
+        ticks = np.flatnonzero(np.isin(trace.ticks, loops))
+        ops = trace.ticks[ticks]
+        devices, which = problem.columns.device[ops], np.searchsorted(loops, ops)
+        bare[devices, ticks] -= problem.columns.scratch[ops]
+        beside, runs = np.zeros_like(loops), np.bincount(which, minlength=len(loops))
+        np.maximum.at(beside, which, bare[devices, ticks])
+        rest = int(bare.max(initial=0))
+        return cls(
+            trace.peak, trace.price, trace.drops, trace.slack, trace.spread, rest, beside, runs
+        )
+
+    @property
+    def counted(self) -> int:
+        """The peak as the allocator is expected to count it."""
+        return self.peak + self.slack
 
 
 class Frontier:
@@ -54,7 +81,7 @@ class Frontier:
             self._fruitless = 0
             self.points = [
                 *(point for point in self.points[:at] if point.peak < trace.peak),
-                Point(trace.peak, trace.price, drops),
+                Point.of(trace),
                 *(point for point in self.points[at:] if point.price < trace.price),
             ]
         return trace

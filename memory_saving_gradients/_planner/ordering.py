@@ -40,11 +40,8 @@ class Schedule:
 
 def schedule(trace: Trace, limit: float) -> Schedule:
     """Orders the ticks so that no overlap takes a device past `limit`, or past the trace's peak."""
-    slack = trace.problem.slack
-    ordered = _Orderer(trace, max(limit - slack, trace.peak), gated=True).run()
-    # One stream frees and allocates like blocks in turn, and mostly gets back the one that it left.
-    is_in_turn = not trace.problem.is_serial and any(op.is_queued for op in trace.problem.ops)
-    return ordered if is_in_turn else replace(ordered, memory=ordered.memory + slack)
+    ordered = _Orderer(trace, max(limit - trace.slack, trace.peak), gated=True).run()
+    return replace(ordered, memory=ordered.memory + trace.slack)
 
 
 def unordered(trace: Trace) -> Schedule:

@@ -1,7 +1,9 @@
 """What the planner knows of a training step: ops, tensor sizes and costs, as plain numbers."""
 
 import enum
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +16,37 @@ Ints = NDArray[np.int64]
 Drops = NDArray[np.int8]
 
 
+# The allocator hands out a free block whole unless the rest would be as large again, or this much.
+_MOST_ROUNDED = 2**27
+
+
 class Recompute(enum.Enum):
     NEVER = enum.auto()
     MAY = enum.auto()
     MUST = enum.auto()
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Of an op that takes its rows a chunk at a time. More rows need more memory and less time."""
+
+    length: int
+    rows: int
+    largest: int
+    """The bytes of the largest tensor that has the axis, were it whole."""
+    growing: int
+    """The most bytes in use that shrink with the chunk, were it whole."""
+    fixed: int
+    turn: float
+    """The seconds that each chunk adds: launches, reading the weights again, and adding up."""
+    may_repeat: bool = False
+    """Whether nested recomputation may run the whole loop again."""
+
+    def scratch(self, rows: int) -> int:
+        return self.fixed + self.growing * rows // self.length
+
+    def seconds(self, rows: int) -> float:
+        return math.ceil(self.length / rows) * self.turn
 
 
 @dataclass(frozen=True)
@@ -51,6 +80,7 @@ class Op:
     """Whether it may wait for another op, or be waited for. Not so inside v1 control flow."""
     is_queued: bool = False
     """Whether its device runs one kernel at a time, as a GPU does. It may still be put off."""
+    chunks: Chunks | None = None
 
 
 @dataclass(frozen=True)
@@ -123,10 +153,34 @@ class Problem:
     def slack(self) -> int:
         """What the allocator is expected to waste once recomputation churns its blocks.
 
-        It hands out a free block whole unless the rest would be as large again, or 128 MiB.
+        A GPU's one stream frees and allocates in turn, and mostly gets back the block that it left.
         """
-        largest = max([0, *self.sizes, *(op.scratch // op.pieces for op in self.ops)])
-        return min(largest, 2**27) // 2 if self.is_rounded else 0
+        is_in_turn = not self.is_serial and any(op.is_queued for op in self.ops)
+        pieces = (op.scratch // op.pieces for op in self.ops if not op.chunks)
+        largest = max([0, *self.sizes, *pieces])
+        return min(largest, _MOST_ROUNDED) // 2 if self.is_rounded and not is_in_turn else 0
+
+    @cached_property
+    def least_peak(self) -> int:
+        """What some op needs by itself, which no plan can go below."""
+        peak = 0
+        for op in self.ops:
+            held = op.inputs if op.in_place else (*op.inputs, *op.outputs)
+            here = (t for t in held if self.ops[self.producer[t]].device == op.device)
+            scratch = op.chunks.scratch(1) if op.chunks else op.scratch
+            peak = max(peak, sum(self.sizes[t] for t in here) + scratch + self.overhead[op.device])
+        return peak
+
+    @cached_property
+    def chunks(self) -> dict[int, Chunks]:
+        return {at: op.chunks for at, op in enumerate(self.ops) if op.chunks}
+
+    def with_rows(self, rows: Mapping[int, int]) -> "Problem":
+        ops = list(self.ops)
+        for at, count in rows.items():
+            chunks = replace(self.chunks[at], rows=count)
+            ops[at] = replace(ops[at], chunks=chunks, scratch=chunks.scratch(count))
+        return replace(self, ops=tuple(ops)) if rows else self
 
     @cached_property
     def columns(self) -> "Columns":
@@ -148,3 +202,7 @@ class Columns:
         )
         self.inputs = [op.inputs for op in ops]
         self.early = [index for index, op in enumerate(ops) if op.early]
+        backward = range(problem.forward, len(ops))
+        self.readers = [at for at in backward if not problem.saved.isdisjoint(ops[at].inputs)]
+        self.late = np.flatnonzero(self.producer >= problem.forward)
+        """The backward ops that read the forward pass, and the tensors that it does not make."""

@@ -1,13 +1,14 @@
 """The planner's entry points: one for each kind of objective."""
 
 import copy
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from .blocks import Block, find_cuts, make_blocks
 from .chain import Chain
-from .frontier import Frontier
+from .frontier import Frontier, Point
 from .mincut import MinCut
 from .problem import Problem
 from .simulator import Trace, simulate
@@ -33,27 +34,18 @@ def between_checkpoints(problem: Problem) -> Trace:
     return traces[traces[0].peak > traces[1].peak * _TOLERANCE]
 
 
-def lowest_peak(problem: Problem) -> Trace:
-    """The lowest peak with each op recomputed at most once."""
-    frontier = _searched(problem).frontier
-    return _cheapest(frontier, frontier.points[0].peak * _TOLERANCE)
+def frontier(problem: Problem, is_nested: bool = False) -> list[Point]:
+    """The best plans by rising peak. Nested ones are added only below the floor of the others."""
+    return (_nested(problem) if is_nested else _searched(problem).frontier).points
 
 
-def rough_lowest_peak(problem: Problem) -> Trace:
-    """The same without the last few percent, which take a small graph most of the time."""
-    return _cheapest(_Search(problem, most_polish=0).frontier, 0)
+def nearly_lowest(points: Sequence[Point]) -> Point:
+    return [point for point in points if point.peak <= points[0].peak * _TOLERANCE][-1]
 
 
-def within_budget(problem: Problem, budget: float) -> Trace:
-    """The cheapest plan that fits, or else the one with the lowest peak.
-
-    The candidates do not depend on the budget, so a tighter one never gives a higher peak.
-    """
-    unforced = simulate(problem, problem.least)
-    if unforced.peak <= budget:
-        return unforced
-    frontier = _searched(problem).frontier
-    return _cheapest(_nested(problem) if frontier.points[0].peak > budget else frontier, budget)
+def rough_floor(problem: Problem) -> int:
+    """The lowest peak without the last few percent, which take a small graph most of the time."""
+    return _Search(problem, most_polish=0).frontier.points[0].counted
 
 
 # A step is often planned more than once: with its updates, at other budgets, on each replica.
@@ -68,11 +60,6 @@ def _nested(problem: Problem) -> Frontier:
     search.frontier = search.frontier.copy()
     search.nest()
     return search.frontier
-
-
-def _cheapest(frontier: Frontier, budget: float) -> Trace:
-    fitting = [point for point in frontier.points if point.peak <= budget] or frontier.points[:1]
-    return simulate(frontier.problem, fitting[-1].drops)
 
 
 class _Search:

@@ -56,6 +56,24 @@ class Trace:
         turn = self.problem.forward
         return np.flatnonzero((self.birth < turn) & (self.death >= turn))
 
+    @property
+    def slack(self) -> int:
+        return self.problem.slack if len(self.copied) else 0
+
+    @cached_property
+    def spread(self) -> float:
+        """The root of the sum of the squares of the blocks at the peak, but for those of chunks.
+
+        Each may waste up to its own size, as rounding or as a hole. This is the scale of the sum.
+        """
+        if not self.memory.size:
+            return 0
+        device, tick = map(int, np.unravel_index(self.memory.argmax(), self.memory.shape))
+        op = self.problem.ops[self.ticks[tick]]
+        pieces = [] if op.chunks else [op.scratch / op.pieces] * op.pieces
+        blocks = np.append(self.size[self.alive(device, tick)], pieces)
+        return float(np.linalg.norm(blocks))
+
     def alive(self, device: int, tick: int) -> Ints:
         """The buffers on a device at a tick, largest first."""
         columns = self.problem.columns
@@ -82,9 +100,13 @@ def simulate(problem: Problem, drops: Drops) -> Trace:
     for op in moved:
         reads[op] = ()
 
-    for reader in range(problem.forward, len(inputs)):
+    # Most backward ops read only gradients, and pass as they are.
+    start = problem.forward
+    for reader in problem.columns.readers:
         missing = [t for t in inputs[reader] if current[t] == _GONE]
-        replay: set[int] = set()
+        ticks += range(start, reader)
+        reads += inputs[start:reader]
+        start, replay = reader + 1, set[int]()
         while missing:
             op = producer[missing.pop()]
             if op not in replay:
@@ -101,8 +123,6 @@ def simulate(problem: Problem, drops: Drops) -> Trace:
                     birth.append(len(ticks))
                 ticks.append(op)
         reads.append(tuple([current[t] for t in inputs[reader]]))
-        for output in problem.ops[reader].outputs:
-            birth[output] = len(ticks)
         ticks.append(reader)
         for op in replay:
             remaining[op] -= 1
@@ -110,7 +130,12 @@ def simulate(problem: Problem, drops: Drops) -> Trace:
                 for output in droppable[op]:
                     current[output] = _GONE
 
+    ticks += range(start, len(inputs))
+    reads += inputs[start:]
     arrays = [np.array(values, np.int64) for values in (ticks, tensor, birth)]
+    late = problem.columns.late
+    turns = np.flatnonzero(arrays[0] >= problem.forward)
+    arrays[2][late] = turns[problem.columns.producer[late] - problem.forward]
     size = problem.columns.sizes[arrays[1]]
     size[[output for op in moved for output in problem.ops[op].outputs]] = 0
     death, memory = _count(problem, reads, size, *arrays)

@@ -1,7 +1,7 @@
 """What a rewrite did, in names and numbers."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Details:
     chunked: tuple[str, ...] = ()
     loops: tuple[str, ...] = ()
     """A line on each loop over chunks, the largest first."""
+    batch: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,7 +101,7 @@ class Plan(Viewable):
             *text.section("Kept because it cannot be recomputed", stuck, 3),
             *text.paragraphs([f"At the peak: {text.by_role(details.at_peak) or 'nothing'}"], 1),
             *(f"  {row}" for row in text.by_layer(details.at_peak, roles=True)[:4]),
-            *text.paragraphs(details.notes, 4),
+            *text.in_full(details.notes),
         ]
         return "\n".join(lines)
 
@@ -122,6 +123,7 @@ def _change(peak: int, plain: int) -> str:
 
 # The profiler looks among these for the plan of the step that it measured.
 _recent: deque[Plan] = deque(maxlen=8)
+_promised: list[Callable[[], Plan | None]] = []
 
 
 def last_plan() -> Plan | None:
@@ -131,7 +133,13 @@ def last_plan() -> Plan | None:
     >>> print(msg.last_plan())
     Estimated peak: ...
     """
-    return _recent[-1] if _recent else None
+    promised = _promised[0]() if _promised else None
+    return promised or (_recent[-1] if _recent else None)
+
+
+def promise(plan: Callable[[], Plan | None] | None) -> None:
+    """A gradient call is planned when its function is finished, unless someone asks before."""
+    _promised[:] = [plan] if plan else []
 
 
 def recent_plans() -> list[Plan]:
@@ -139,4 +147,5 @@ def recent_plans() -> list[Plan]:
 
 
 def remember(plan: Plan) -> None:
+    _promised.clear()
     _recent.append(plan)

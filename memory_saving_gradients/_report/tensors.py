@@ -19,6 +19,8 @@ class TensorInfo:
     bytes: int
     role: str
     """One of "activation", "checkpoint", "copy", "gradient" and "scratch"."""
+    line: str = ""
+    """The user's file and line that made it, where that is known."""
 
     @property
     def layer(self) -> str:

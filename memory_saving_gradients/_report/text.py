@@ -23,6 +23,12 @@ def paragraphs(notes: Sequence[str], most: int) -> list[str]:
     return [line for note in shown for line in textwrap.wrap(note, _WIDTH, max_lines=3)]
 
 
+def in_full(notes: Sequence[str]) -> list[str]:
+    """A reason that is cut short is of no use. Op names stay in one piece, to be searched for."""
+    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [line for note in notes for line in wrapper.wrap(note)]
+
+
 def by_layer(tensors: Iterable[TensorInfo], roles: bool) -> list[str]:
     """One row for each run of like layers, such as dense_1 and dense_2, largest first."""
     groups: dict[tuple[str, str], list[TensorInfo]] = defaultdict(list)
@@ -31,7 +37,9 @@ def by_layer(tensors: Iterable[TensorInfo], roles: bool) -> list[str]:
     rows = []
     for (pattern, role), group in sorted(groups.items(), key=lambda item: -_total(item[1])):
         names = {tensor.layer or tensor.op for tensor in group}
-        name = shortened(names.pop() if len(names) == 1 else pattern + "*")
+        line = shortened(f"  {group[0].line}", _NAME_WIDTH // 2).rstrip()
+        name = names.pop() if len(names) == 1 else pattern + "*"
+        name = shortened(name, _NAME_WIDTH + 6 - max(len(line), 6)) + line
         kind = f"{role:<11}" if roles else ""
         rows.append(f"{format_bytes(_total(group)):>10}  {len(group):>4} x  {kind}{name}")
     return rows
@@ -53,5 +61,5 @@ def _total(tensors: Iterable[TensorInfo]) -> int:
     return sum(tensor.bytes for tensor in tensors)
 
 
-def shortened(name: str) -> str:
-    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
+def shortened(name: str, width: int = _NAME_WIDTH) -> str:
+    return name if len(name) <= width else "..." + name[3 - width :]

@@ -16,6 +16,7 @@ from tensorflow.python.eager import imperative_grad
 from tensorflow.python.framework import composite_tensor_gradient
 from tensorflow.python.ops import gradients_util
 
+from .graphs import attached
 from .patching import wrap
 
 
@@ -39,6 +40,7 @@ _for_good = contextlib.ExitStack()
 def surround_graph_gradients(hook: GraphHook) -> None:
     def helper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = _HELPER.bind(*args, **kwargs).arguments
+        _announce(given["ys"])
         forward = given.get("src_graph") or tf.compat.v1.get_default_graph()
         request = Request(forward, given.get("grad_ys"), [given["xs"], given.get("stop_gradients")])
         return hook(request, lambda: stock(*args, **kwargs))
@@ -46,13 +48,25 @@ def surround_graph_gradients(hook: GraphHook) -> None:
     def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
             return stock(*args, **kwargs)
-        seeds = _TAPE.bind(*args, **kwargs).arguments.get("output_gradients")
-        return hook(
-            Request(tf.compat.v1.get_default_graph(), seeds, None), lambda: stock(*args, **kwargs)
-        )
+        given = _TAPE.bind(*args, **kwargs).arguments
+        _announce(given["target"])
+        request = Request(tf.compat.v1.get_default_graph(), given.get("output_gradients"), None)
+        return hook(request, lambda: stock(*args, **kwargs))
 
     wrap(_for_good, gradients_util, "_GradientsHelper", helper)
     wrap(_for_good, imperative_grad, "imperative_grad", tape)
+
+
+def before_gradients(graph: tf.Graph) -> list[Callable[[list[tf.Tensor]], None]]:
+    """Each is told of the graph's tensors that are about to be differentiated, before any hook."""
+    return attached(graph, "before gradients", list)
+
+
+def _announce(targets: Any) -> None:
+    graph = tf.compat.v1.get_default_graph()
+    parts = tf.nest.flatten(targets, expand_composites=True)
+    for listener in before_gradients(graph):
+        listener([part for part in parts if tf.is_symbolic_tensor(part) and part.graph is graph])
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
@@ -112,16 +112,24 @@ def will_finish(graph: tf.Graph) -> bool:
     return bool(is_ordered and not is_finished(graph))
 
 
-def new_initializers(graph: tf.Graph) -> Sequence[tuple[tf.Variable, tf.Tensor]]:
-    """The variables that the innermost `tf.function` has made, with their first values.
+class Made(NamedTuple):
+    variables: Sequence[Any] = ()
+    initializers: Sequence[tuple[tf.Variable, tf.Tensor]] = ()
+    """The first values of those that were not made eagerly."""
+
+
+def new_variables(graph: tf.Graph) -> Made:
+    """Those that the `tf.function` of this graph makes. None, if it is a body or a gradient's.
 
     Ask while it is being traced. The answer grows until the trace ends.
     """
-    own = [creator for priority, creator in graph._variable_creator_stack if priority == _OWN_SCOPE]
+    stack, outer = graph._variable_creator_stack, graph.outer_graph._variable_creator_stack
+    own = [entry[1] for entry in stack if entry[0] == _OWN_SCOPE and entry not in outer]
     if not own or own[-1].__name__ == "invalid_creator_scope":
-        return []
-    found = inspect.getclosurevars(own[-1]).nonlocals["add_initializers_to"]
-    return [] if found is None else found
+        return Made()
+    found = inspect.getclosurevars(own[-1]).nonlocals
+    first_values = found["add_initializers_to"]
+    return Made(found["created_variables"], () if first_values is None else first_values)
 
 
 def is_finished(graph: tf.Graph) -> bool:

@@ -1,6 +1,8 @@
 """Ops, edges and handles of a graph."""
 
 import contextlib
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -15,6 +17,9 @@ from tensorflow.python.util import nest
 T = TypeVar("T")
 
 _NOTES = "_memory_saving_gradients"
+_LIBRARIES = re.compile(
+    r"[/\\](tensorflow[/\\]python|(tf_)?keras[/\\]src|memory_saving_gradients[/\\]_|contextlib\.py)"
+)
 
 
 def rewire(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -73,6 +78,12 @@ def create_op(
     return op
 
 
+def source_line(op: tf.Operation) -> str:
+    """The innermost line that made the op, outside TensorFlow, Keras and this library."""
+    own = [frame for frame in op.traceback or () if not _LIBRARIES.search(frame.filename)]
+    return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+
+
 def creation_index(op: tf.Operation) -> int:
     return int(op._id)
 
@@ -80,6 +91,14 @@ def creation_index(op: tf.Operation) -> int:
 def next_creation_index(graph: tf.Graph) -> int:
     """No op made so far has this index or a higher one."""
     return creation_index(graph._create_op_internal("NoOp", [], [], name="marker"))
+
+
+def signature(op: tf.Operation) -> bytes:
+    """Its type, device and attributes."""
+    definition = op.node_def
+    definition.ClearField("name")
+    definition.ClearField("input")
+    return bytes(definition.SerializeToString(deterministic=True))
 
 
 def attributes_of(op: tf.Operation, graph: tf.Graph) -> dict[str, Any]:

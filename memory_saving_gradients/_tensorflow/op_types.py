@@ -156,3 +156,5 @@ SHAPED_BY = {
 }
 # The shapes of their outputs depend on the values of their integer inputs.
 SIZED_BY_VALUES = ALL_REDUCTIONS | PADS | {*SHAPED_BY, "ExpandDims", "Tile"}
+# Where data enters a step. tf.distribute unpacks its inputs in a cond.
+FED = BRANCHES | {"IteratorGetNext", "OptionalGetValue", "Placeholder"}

@@ -55,7 +55,7 @@ class Edits:
 
     def note(self, op: tf.Operation, index: int, original: tf.Tensor) -> None:
         """Records that this input of `op` stands for `original`."""
-        surround_graph_gradients(_differentiate_again)
+        watch_derivatives()
         if (op, index) not in (originals := _originals(op.graph)):
             originals[op, index] = original
             self._undo.callback(originals.pop, (op, index), None)
@@ -82,6 +82,10 @@ class Edits:
         """Has later derivatives see the stock edges. A chunk's loop has no custom gradients."""
         _demands(graph).append(self)
         self._undo.callback(_demands(graph).remove, self)
+
+
+def watch_derivatives() -> None:
+    surround_graph_gradients(_differentiate_again)
 
 
 def _demands(graph: tf.Graph) -> list[Edits]:

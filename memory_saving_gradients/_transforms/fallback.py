@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import tensorflow as tf
@@ -31,13 +31,13 @@ def surviving(graph: tf.Graph) -> Iterator[None]:
         raise
     except Exception as error:
         logger.info("The analysis failed.", exc_info=True)
-        causes: list[str] = graphs.attached(graph, "failures", list)
-        causes.append(_cause(error))
-        if len(causes) == 1 and functions.will_finish(graph):
-            made = functions.new_initializers(graph)
-            functions.when_traced(graph, partial(_warn, causes[0], graph, made))
-        elif len(causes) == 1:
-            _warn(causes[0], graph, ())
+        failures: list[None] = graphs.attached(graph, "failures", list)
+        if not failures and functions.will_finish(graph):
+            made = functions.new_variables(graph)
+            functions.when_traced(graph, partial(_warn, _cause(error), made))
+        elif not failures:
+            _warn(_cause(error), functions.Made())
+        failures.append(None)
 
 
 def _cause(error: Exception) -> str:
@@ -47,8 +47,8 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()):.300} ({place})"
 
 
-def _warn(cause: str, graph: tf.Graph, made: Sequence[tuple[tf.Variable, tf.Tensor]]) -> None:
-    if not is_draft(graph, made):
+def _warn(cause: str, made: functions.Made) -> None:
+    if not is_draft(made):
         warnings.warn(
             f"memory_saving_gradients failed on a part of this step, with {cause}. The results are "
             "right, but the step runs with a simpler plan or with none, so a memory limit may not "

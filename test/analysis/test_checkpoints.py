@@ -40,13 +40,15 @@ def test_a_list_is_kept_and_all_between_is_recomputed_but_the_last_segment(check
 def test_a_segment_is_replayed_only_after_the_gradient_has_reached_it():
     ws = weights()
 
+    @tf.function(autograph=False)
     def step(x):
-        msg.gradients(loss_of(chain(x, ws)), ws, checkpoints=NAMES)
-        copy = x.graph.get_operation_by_name("recompute/layer12/MatMul")
-        (waited_for,) = copy.inputs[0].op.control_inputs
-        assert re.match(r"gradients/layer(17|18|19|20|21|22|23)/", waited_for.name)
+        return msg.gradients(loss_of(chain(x, ws)), ws, checkpoints=NAMES)
 
-    assert "layer12/MatMul" in plan_of(step).recomputed
+    graph = step.get_concrete_function(data()).graph
+    copy = graph.get_operation_by_name("recompute/layer12/MatMul")
+    (waited_for,) = copy.inputs[0].op.control_inputs
+    assert re.match(r"gradients/layer(17|18|19|20|21|22|23)/", waited_for.name)
+    assert "layer12/MatMul" in msg.last_plan().recomputed
 
 
 def test_checkpoints_may_repeat_be_sources_or_losses_or_get_no_gradient():

@@ -71,6 +71,7 @@ def test_fit_saves_on_two_replicas(mirrored):
     assert results[0][0] > 2 * results[1][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "workers"),
     [

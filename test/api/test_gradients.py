@@ -283,16 +283,14 @@ def test_copies_stay_on_their_originals_devices():
         for half in range(2):
             with tf.device(f"/cpu:{half}"):
                 x = chain(x, ws[half * 18 : half * 18 + 18])
-        result = gradients(loss_of(x), ws)
-        graph = x.graph
-        for name in msg.last_plan().recomputed if gradients is not tf.gradients else ():
-            assert (
-                graph.get_operation_by_name(f"recompute/{name}").device
-                == graph.get_operation_by_name(name).device
-            )
-        return result
+        graphs.append(x.graph)
+        return gradients(loss_of(x), ws)
 
+    graphs = []
     check(step, saves=1.6)
+    find = graphs[-1].get_operation_by_name
+    names = msg.last_plan().recomputed
+    assert names and all(find(f"recompute/{name}").device == find(name).device for name in names)
     assert {"/cpu:0", "/cpu:1"} <= set(msg.last_plan().devices)
 
 

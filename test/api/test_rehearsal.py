@@ -1,5 +1,7 @@
 """Under XLA, a limit in bytes is held against the compiler's own count."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -45,6 +47,11 @@ def test_a_budget_holds_in_few_compilations_and_no_extra_step_is_taken(k, counts
     assert 1 <= len(counts) <= 4 and "compiler gives" in str(msg.last_plan())
 
 
+def test_a_step_with_wide_room_is_not_compiled_on_the_side(counts):
+    assert train(msg.enable(compiled_model(keras), memory_budget="1GiB")) < 256 * MIB
+    assert not counts and "not checked" in " ".join(str(msg.last_plan()).split())
+
+
 def test_what_the_planner_cannot_see_is_made_up_for(counts):
     class Wasteful(keras.Sequential):
         def train_step(self, data):
@@ -70,6 +77,7 @@ def test_the_largest_batch_is_the_compilers(counts):
     model = compiled_model(keras)
     size = msg.largest_batch(model, (X, X), device_memory="12MiB")
     x = tf.zeros((size, WIDTH))
+    gc.collect()  # The steps below are traced anew, which would free earlier garbage in the count.
     peak = working_memory(lambda: msg.enable(model).train_on_batch(x, x), runs=1)
     assert size > ROWS and 9 * MIB < peak + msg.last_plan().resident_bytes <= 12 * MIB
     assert len(counts) <= 6

@@ -1,13 +1,18 @@
-"""The stages' order, and what a failure in one leaves behind."""
-
-import contextlib
+"""A step is read once and edited once, and a failure leaves nothing behind."""
 
 import pytest
 import tensorflow as tf
-from support import chain, check, data, loss_of, plan_of, weights
+from support import WIDTH, chain, check, compare, data, loss_of, plan_of, v1_weights, weights
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._pipeline import planning, stages
+from benchmarks import models
+from memory_saving_gradients._analysis.checkpoints import Selection
+from memory_saving_gradients._analysis.shapes import infer_shapes
+from memory_saving_gradients._analysis.step import GradientCall, find_step
+from memory_saving_gradients._analysis.whole_step import phases
+from memory_saving_gradients._options import Options
+from memory_saving_gradients._pipeline import planning, whole_step
+from memory_saving_gradients._tensorflow import functions, graphs
 from memory_saving_gradients._transforms import edits
 
 
@@ -17,42 +22,93 @@ def edges(graph):
     }
 
 
-def test_a_transformation_is_added_in_one_place_and_surrounds_the_rewrite(monkeypatch):
-    ws, copies = weights(), []
+@pytest.fixture
+def calls_of(monkeypatch):
+    """Gives a list, which gets the arguments of each call of a function."""
 
-    @contextlib.contextmanager
-    def count_copies(call):
-        copies.append(sum("recompute" in op.name for op in call.graph.get_operations()))
-        yield
-        copies.append(sum("recompute" in op.name for op in call.graph.get_operations()))
+    def watch(owner, name):
+        calls, run = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or run(*args))
+        return calls
 
-    monkeypatch.setattr(stages, "TRANSFORMATIONS", [*stages.TRANSFORMATIONS, count_copies])
-    check(lambda gradients, x: gradients(loss_of(chain(x, ws)), ws))
-    assert copies[0] == 0 < copies[1]
+    return watch
 
 
-@pytest.mark.parametrize("stage", ["extract", "choose", "rewrite", "describe"])
+def test_fit_reads_and_rewrites_a_chunked_step_once(calls_of):
+    counted = [(planning, "Reading"), (whole_step, "find_step"), (planning, "rewrite")]
+    calls = [calls_of(*place) for place in counted]
+    work = models.workload(models.gpt(4, 1024, 16), 1)
+    work.model.compile("adam", models.cross_entropy)
+    msg.enable(work.model).train_on_batch(work.inputs, work.labels)
+    assert msg.last_plan().chunked and list(map(len, calls)) == [1, 1, 1]
+
+
+def test_inside_a_trace_the_calls_own_plan_can_be_seen_and_nothing_is_built_yet():
+    ws = weights()
+
+    def step(x):
+        slopes = msg.gradients(loss_of(chain(x, ws)), ws)
+        seen.append((msg.last_plan(), any("recompute" in op.name for op in edges(x.graph))))
+        return slopes
+
+    seen = []
+    final = plan_of(step)
+    ((plan, is_built),) = seen
+    assert plan is not final and plan.peak_bytes == final.peak_bytes and not is_built
+
+
+def test_a_hopeless_budget_raises_at_the_call():
+    ws = weights()
+
+    def step(x):
+        with pytest.raises(ValueError, match="floor"):
+            msg.gradients(loss_of(chain(x, ws)), ws, memory_budget="1MiB")
+
+    plan_of(step)
+
+
+def test_a_step_with_no_backward_pass_takes_the_same_path():
+    x, table = tf.constant(data()), tf.random.stateless_normal((WIDTH, 2048), (1, 2))
+
+    def plan(graph):
+        call = GradientCall(graph.outputs, [], [], (), graphs.next_creation_index(graph))
+        (phase,) = phases([[call]])
+        step, options = find_step(call, phase.surroundings), Options()
+        task = planning.Task(step, infer_shapes(step, {}, False), Selection("memory"), options, [])
+        planning.carry_out([task], edits.Edits())
+
+    def evaluation(is_planned):
+        @tf.function(autograph=False)
+        def step(x):
+            if is_planned:
+                functions.when_traced(x.graph, lambda: plan(x.graph))
+            return loss_of(tf.nn.softmax(x @ table))
+
+        return lambda: step(x)
+
+    compare(evaluation(False), evaluation(True), saves=2)
+
+
+@pytest.mark.parametrize("stage", ["Reading", "advise", "describe", "rewrite"])
 def test_a_stage_that_fails_leaves_every_edge_as_it_was(stage, monkeypatch):
-    ws, before, run = weights(), {}, getattr(planning, stage)
+    before, run, read = {}, getattr(planning, stage), whole_step.find_step
 
     def failing(*args):
         run(*args)
         raise KeyboardInterrupt
 
-    @contextlib.contextmanager
-    def note_edges(call):
+    def noting_edges(call):
         before.update(edges(call.graph))
-        yield
+        return read(call)
 
-    def step(x):
-        with pytest.raises(KeyboardInterrupt):
-            msg.gradients(loss_of(chain(x, ws)), ws)
-        assert before.items() <= edges(x.graph).items() and not edits._originals(x.graph)
-
-    monkeypatch.setattr(stages, "TRANSFORMATIONS", [note_edges])
+    monkeypatch.setattr(whole_step, "find_step", noting_edges)
     monkeypatch.setattr(planning, stage, failing)
     previous = msg.last_plan()
-    assert plan_of(step) is previous
+    with tf.Graph().as_default() as graph, pytest.raises(KeyboardInterrupt):
+        ws = v1_weights()
+        msg.gradients(loss_of(chain(tf.constant(data()), ws)), ws)
+    assert before and before.items() <= edges(graph).items() and not edits._originals(graph)
+    assert msg.last_plan() is previous
 
 
 def test_largest_batch_reads_its_own_plans_and_not_the_newest(monkeypatch):
@@ -67,9 +123,8 @@ def test_largest_batch_reads_its_own_plans_and_not_the_newest(monkeypatch):
     assert answer() == expected
 
 
-def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(monkeypatch):
-    (w,), described, describe = weights(1), [], planning.describe
-    monkeypatch.setattr(planning, "describe", lambda *a: described.append(a[0]) or describe(*a))
+def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(calls_of):
+    (w,), described = weights(1), calls_of(planning, "describe")
 
     def step(gradients, x):
         body = lambda h: [tf.tanh(tf.tanh(h @ w) @ w)]  # noqa: E731
@@ -77,4 +132,5 @@ def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(monkeypa
         return gradients(loss_of(y), w)
 
     check(step, function={"jit_compile": True})
-    assert described[-1].openings and described[-1].problem.is_serial
+    choice = described[-1][2]
+    assert choice.change.openings and choice.offer.problem.is_serial

@@ -12,6 +12,7 @@ import pytest
 from planner.chain_optimum import ChainOptimum
 
 from memory_saving_gradients._planner import ordering, search
+from memory_saving_gradients._planner.menu import Menu, Offer
 from memory_saving_gradients._planner.problem import Op, Problem, Recompute
 from memory_saving_gradients._planner.simulator import simulate
 
@@ -28,7 +29,16 @@ def training_problem(parents, sizes, costs, reads, fixed=()):
         ops.append(Op((*reads[i], *incoming[i]), (count + i,), costs[i]))
         for parent in parents[i]:
             incoming[parent].append(count + i)
-    return Problem(tuple(ops), count, (*sizes, *sizes))
+    return Problem(tuple(ops), count, (*sizes, *sizes), is_rounded=False)
+
+
+def lowest_peak(problem):
+    return Offer(problem, 0, None).lowest.trace()
+
+
+def within_budget(problem, budget):
+    menu = Menu([Offer(problem, 0, None)], sum(op.cost for op in problem.ops), float("inf"))
+    return (menu.quickest(budget, lambda c: c.peak) or menu.leanest()).trace()
 
 
 def chain_problem(count):
@@ -79,9 +89,9 @@ def test_plans_are_within_six_percent_of_the_optimum(seed, monkeypatch):
     choices = itertools.product(*(range(most + 1) for most in problem.most))
     every = [simulate(problem, np.array(drops, np.int8)) for drops in choices]
     floor, plain = min(trace.peak for trace in every), every[0].peak
-    assert search.lowest_peak(problem).peak <= 1.06 * floor
+    assert lowest_peak(problem).peak <= 1.06 * floor
     for budget in np.linspace(floor, plain, 4):
-        chosen = search.within_budget(problem, budget)
+        chosen = within_budget(problem, budget)
         assert chosen.peak <= budget
         assert chosen.price <= 1.06 * min(trace.price for trace in every if trace.peak <= budget)
 
@@ -108,11 +118,11 @@ def test_the_chain_programme_equals_brute_force(seed):
 def ratios_to_the_optimum(seed, count):
     """Of the lowest peak, and of the price at budgets from just above that to the plain peak."""
     problem, optimum = random_chain(seed, count)
-    lowest = search.lowest_peak(problem).peak
+    lowest = lowest_peak(problem).peak
     floor = next(peak for peak in range(lowest, 0, -1000) if not optimum.cheapest(peak - 1000))
-    frontier, prices = search._Search(problem).frontier, []
+    prices = []
     for budget in np.linspace(lowest, simulate(problem, problem.least).peak, 6)[:-1]:
-        chosen = search._cheapest(frontier, budget)
+        chosen = within_budget(problem, budget)
         assert chosen.peak <= budget
         prices.append(chosen.price / optimum.cheapest(budget)[0])
     return lowest / floor, prices
@@ -128,13 +138,13 @@ def test_plans_for_long_chains_are_within_six_percent_of_the_optimum_on_average(
 def test_a_tighter_budget_never_gives_a_higher_peak(seed):
     problem = random_problem(seed, 40)
     budgets = np.linspace(0, simulate(problem, problem.least).peak, 8)
-    peaks = [ordering.schedule(search.within_budget(problem, b), b).peak for b in budgets]
+    peaks = [ordering.schedule(within_budget(problem, b), b).peak for b in budgets]
     assert peaks == sorted(peaks) and peaks[0] < peaks[-1]
 
 
 def test_one_pass_reaches_the_square_root_bound_and_nesting_goes_below():
     problem = chain_problem(120)
-    one_pass, nested = search.lowest_peak(problem), search.within_budget(problem, 0)
+    one_pass, nested = lowest_peak(problem), within_budget(problem, 0)
     assert one_pass.peak <= (2 * 120) ** 0.5 + 3
     assert np.bincount(one_pass.copied).max() == 1
     assert nested.peak <= 10
@@ -149,7 +159,7 @@ def test_fifty_thousand_ops_take_no_more_simulations_than_five_thousand(monkeypa
     counts = []
     for size in (5_000, 50_000):
         calls.clear()
-        assert search.lowest_peak(chain_problem(size)).peak < 2.2 * size**0.5
+        assert lowest_peak(chain_problem(size)).peak < 2.2 * size**0.5
         counts.append(len(calls))
     assert counts[1] <= 1.2 * counts[0]
 

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from allocator import working_memory
 from support import (
     ACTIVATION,
     ROWS,
@@ -19,7 +20,7 @@ from support import (
 )
 
 import memory_saving_gradients as msg
-from benchmarks.measure import device, peak_of
+from benchmarks.measure import MIB, device, peak_of
 from memory_saving_gradients._profiler import allocations
 from memory_saving_gradients._profiler.profile import summarise
 from memory_saving_gradients._tensorflow import runtime
@@ -168,7 +169,10 @@ def test_largest_batch_takes_nested_batches_and_counts_the_weights():
     def loss(inputs, scale):
         return loss_of(layer(inputs["x"])) * scale
 
-    assert 100 < msg.largest_batch(loss, batch, device_memory="20MiB") < 1200
+    x = tf.ones((msg.largest_batch(loss, batch, device_memory="20MiB"), 1024))
+    step = tf.function(lambda x: msg.gradients(loss({"x": x}, 2.0), layer.trainable_variables))
+    held = x.numpy().nbytes + layer.kernel.numpy().nbytes
+    assert len(x) > 100 and 14 * MIB < held + working_memory(lambda: step(x)) <= 20 * MIB
     with pytest.raises(ValueError, match="Not even a batch of 1"):
         msg.largest_batch(loss, batch, device_memory="6MiB")
     with pytest.raises(ValueError, match="not a size"):

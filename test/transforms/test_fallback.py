@@ -8,9 +8,10 @@ from nested_programs import WIDTH, step_of
 from support import assert_same, chain, check, data, loss_of, session_step, v1_weights, weights
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._pipeline import openings, planning, stages, whole_step
+from memory_saving_gradients._pipeline import choice, planning, whole_step
 from memory_saving_gradients._transforms import calls, inline
-from memory_saving_gradients._transforms.loops import backward, forward, hook
+from memory_saving_gradients._transforms.chunks import build
+from memory_saving_gradients._transforms.loops import backward, forward, hook, offers
 from memory_saving_gradients._transforms.regions import backward as region_backward
 from memory_saving_gradients._transforms.regions import running
 
@@ -38,9 +39,17 @@ def logits_step(gradients, x, ws, table):
     return gradients(loss_of(tf.nn.softmax(chain(x, ws) @ table)), ws)
 
 
-@pytest.mark.parametrize("name", ["Chunking", "chunk", "Openings"])
-def test_without_chunks_or_loops_a_step_still_recomputes(broken, name):
-    broken(planning, name)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (choice, "Chunking"),
+        (build.Built, "add"),
+        (build.Built, "stand_in"),
+        (planning, "check_order"),
+    ],
+)
+def test_without_chunks_or_loops_a_step_still_recomputes(broken, owner, name):
+    broken(owner, name)
     ws, table = weights(72), tf.random.stateless_normal((32, 1024), (1, 2))
     check(lambda gradients, x: logits_step(gradients, x, ws, table), saves=1.1, memory_budget=0)
     assert msg.last_plan().recomputed and not msg.last_plan().chunked
@@ -48,7 +57,12 @@ def test_without_chunks_or_loops_a_step_still_recomputes(broken, name):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(stages, "find_step"), (stages, "infer_shapes"), (planning, "extract"), (planning, "rewrite")],
+    [
+        (whole_step, "find_step"),
+        (whole_step, "infer_shapes"),
+        (planning, "Reading"),
+        (planning, "rewrite"),
+    ],
 )
 def test_with_no_plan_the_plain_step_runs_and_no_limit_refuses_it(broken, owner, name):
     broken(owner, name)
@@ -57,9 +71,9 @@ def test_with_no_plan_the_plain_step_runs_and_no_limit_refuses_it(broken, owner,
     check(step, saves=0.5, memory_budget="5MiB")
 
 
-@pytest.mark.parametrize("name", ["find_step", "_together"])
+@pytest.mark.parametrize("name", ["phases", "groups"])
 def test_if_the_whole_step_cannot_be_planned_each_call_keeps_a_plan(broken, name):
-    broken(whole_step, name)
+    broken(whole_step.whole_step, name)
     first, second = weights(), weights()
 
     def step(gradients, x):
@@ -77,7 +91,7 @@ def test_if_the_whole_step_cannot_be_planned_each_call_keeps_a_plan(broken, name
         (hook.openings, "leanest", ["call", "long loop"], "gradients"),
         (backward, "_repeat", ["long loop"], "gradients"),
         (forward, "keep_in_list", ["long loop"], "tape"),
-        (openings, "open_pair", ["long loop"], "gradients"),
+        (offers, "open_pair", ["long loop"], "gradients"),
         (running, "mark_region", ["region"], "stock tape"),
         (region_backward._BackwardPass, "_copy", ["region"], "stock tape"),
         (inline, "replay", ["region", "call"], "eager"),
@@ -93,7 +107,7 @@ def test_a_failure_in_a_call_a_loop_or_a_region_changes_no_result(
 
 
 def test_fit_traces_twice_and_warns_once(broken):
-    broken(planning, "extract", is_early=True)
+    broken(planning, "Reading", is_early=True)
     results = []
     for switch in (msg.disable, msg.enable):
         keras.utils.set_random_seed(0)
@@ -108,11 +122,11 @@ def test_a_session_goes_on_too(broken):
     broken(planning, "describe")
 
     def result(gradients):
-        def build(x):
+        def fetches(x):
             ws = v1_weights(count=8)
             return gradients(loss_of(chain(x, ws)), ws)
 
-        return session_step(build)()
+        return session_step(fetches)()
 
     assert_same(result(msg.gradients), result(tf.compat.v1.gradients))
 

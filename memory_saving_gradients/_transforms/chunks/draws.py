@@ -3,13 +3,14 @@
 Philox gives four numbers for each value of its counter, in the order of the flat entries.
 """
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis.chunks.sizing import is_drawn_at_once
 from ..._tensorflow import loops
 from . import philox
+from .sizing import is_drawn_at_once
 
 # More runs than this are drawn in a loop.
 _UNROLLED = 16
@@ -26,30 +27,31 @@ def draw_chunk(
     is_aligned = isinstance(after, int) and not after % 4
     count = rows * after
 
-    def run(index: Any) -> tf.Tensor:
-        wide = [tf.cast(number, tf.int64) for number in (index, length, start, after)]
-        first = (wide[0] * wide[1] + wide[2]) * wide[3]
-        low = words[0] + first // 4
+    shape = tf.stack([count if is_aligned else count + 3])
+
+    def runs(indices: tf.Tensor) -> tf.Tensor:
+        wide = [tf.cast(number, tf.int64) for number in (indices, length, start, after)]
+        firsts = (wide[0] * wide[1] + wide[2]) * wide[3]
+        lows = words[0] + firsts // 4
         # The words are unsigned, so a carry shows as the top bit going out.
-        carry = tf.cast((words[0] < 0) & (low >= 0), tf.int64)
-        drawn = tf.raw_ops.StatelessRandomUniformV2(
-            shape=[count if is_aligned else count + 3],
-            key=key,
-            counter=tf.bitcast(tf.stack([low, words[1] + carry]), tf.uint64),
-            alg=algorithm,
-            dtype=op.outputs[0].dtype,
-        )
-        return drawn if is_aligned else tf.slice(drawn, [tf.cast(first % 4, tf.int32)], [count])
+        highs = words[1] + tf.cast((words[0] < 0) & (lows >= 0), tf.int64)
+        draw = partial(tf.raw_ops.StatelessRandomUniformV2, shape=shape, key=key, alg=algorithm)
+        counters = tf.unstack(tf.bitcast(tf.stack([lows, highs], 1), tf.uint64))
+        drawn = [draw(counter=own, dtype=op.outputs[0].dtype) for own in counters]
+        if not is_aligned:
+            skips = tf.unstack(tf.cast(firsts % 4, tf.int32))
+            drawn = [tf.slice(run, [skip], [count]) for run, skip in zip(drawn, skips, strict=True)]
+        return tf.concat(drawn, 0)
 
     if isinstance(before, int) and before <= _UNROLLED:
-        return tf.concat([run(index) for index in range(before)], 0)
+        return runs(tf.constant(list(range(before))))
     like = tf.TensorSpec([None], op.outputs[0].dtype)
-    _, runs = loops.loop(
+    _, parts = loops.loop(
         lambda index, _: index < before,
-        lambda index, runs: [index + 1, loops.set_item(index, runs, run(index))],
+        lambda index, parts: [index + 1, loops.set_item(index, parts, runs(index[None]))],
         [tf.constant(0), loops.reserve_list(like, before)],
         at_once=_UNROLLED,
     )
     return tf.raw_ops.TensorListStack(
-        input_handle=runs, element_shape=[count], element_dtype=like.dtype
+        input_handle=parts, element_shape=[count], element_dtype=like.dtype
     )

@@ -7,16 +7,16 @@ import tensorflow as tf
 
 from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._analysis.chunks.axes import Axis, Rules, Split, operands
-from ..._analysis.chunks.guard import Guard
-from ..._analysis.chunks.labels import counted_value, static_axes
-from ..._analysis.chunks.regions import Loop, untransposed
-from ..._analysis.chunks.whole_shapes import WholeShapes, squeezed_axes
 from ..._tensorflow import control_flow, graphs, loops, op_types
 from ..._tensorflow.host import HOST, on_host
 from ..copies import copy_op
 from ..gates import Gate
+from .axes import Axis, Rules, Split, operands
 from .draws import draw_chunk
+from .guard import Guard
+from .labels import counted_value, static_axes
+from .regions import Loop, untransposed
+from .whole_shapes import WholeShapes, squeezed_axes
 
 # A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
 # times the result, swapping the operands and transposing the result was up to 3x quicker.

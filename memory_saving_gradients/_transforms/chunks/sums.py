@@ -5,11 +5,15 @@ is linear in it, so each term can go its own way, and the small results are adde
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import tensorflow as tf
 
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
+from ..._analysis.extract import Reading
+from ..._analysis.shapes import ops_of
+from ..._analysis.step import GradientCall, find_step
 from ..._tensorflow import formulas, graphs, op_types
 from ..copies import copy_op
 from ..edits import Edits
@@ -18,7 +22,26 @@ _LINEAR = op_types.MATMULS | (op_types.VIEWS - {"Bitcast"})
 _LINEAR |= {"Cast", "Einsum", "Mul", "Neg", "Sum", "Transpose"}
 
 
-def take_apart(
+def taken_apart(reading: Reading, edits: Edits) -> Reading:
+    """The same reading, unless the step has such a sum. That is rare, and then it is read anew."""
+    step, shapes, largest = reading.step, reading.shapes, max([0, *reading.plain.problem.sizes])
+    _take_apart(step.backward, lambda tensor: 2 * shapes.bytes(tensor) >= largest, edits)
+    if not edits.replaced:
+        return reading
+
+    def swapped(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+        return [edits.replaced.get(key(tensor), tensor) for tensor in tensors]
+
+    around = step.surroundings and replace(
+        step.surroundings, results=swapped(step.surroundings.results)
+    )
+    call = GradientCall(step.losses, step.seeds, swapped(step.gradients), (), step.first_new)
+    step = find_step(call, around)
+    shapes = shapes.of_other(ops_of(step), shapes.assumed)
+    return Reading(step, shapes, reading.selection, reading.options)
+
+
+def _take_apart(
     ops: Iterable[tf.Operation], is_large: Callable[[tf.Tensor], bool], edits: Edits
 ) -> None:
     among = dict.fromkeys(ops)

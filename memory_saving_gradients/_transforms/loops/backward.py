@@ -10,12 +10,12 @@ import tensorflow as tf
 from ..._analysis import contents, effects
 from ..._analysis.bodies import EACH, is_invariant
 from ..._analysis.buffers import Key, key
-from ..._analysis.openings import Opening
-from ..._analysis.pairs import READS, Replay
 from ..._analysis.step import parents_first, walk_back
 from ..._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
 from ..copies import copy_op, dummy
 from . import forward
+from .openings import Opening
+from .pairs import READS, Replay
 from .replay import BodyPlanner, replay_forward, replay_with_gradient
 
 Tensors = list[tf.Tensor]

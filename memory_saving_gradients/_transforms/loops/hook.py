@@ -7,14 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis import openings
 from ..._analysis.bodies import EARLY
-from ..._analysis.pairs import READS, IsKept, Pair, is_like
 from ..._analysis.shapes import Shapes
 from ..._tensorflow import formulas, graphs, loops, op_types
 from ..._tensorflow.control_flow import differentiated_bodies, enclosing_function
 from ..fallback import surviving
+from . import openings
 from .backward import open_pair
+from .pairs import READS, IsKept, Pair, is_like
 
 # An attribute of a loop that is opened under stock tapes too: a scan, or one in a region. Its value
 # says whether the loop's gradients are made dense, as those of `scan` are.

@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
-from ..._analysis.pairs import Replay
 from ..._analysis.step import GradientCall
 from ..._tensorflow import graphs
 from .. import inline
+from .pairs import Replay
 
 # Plans a replayed body like any other step. It also gets each input, with the tensor it stands for.
 BodyPlanner = Callable[[GradientCall, list[tuple[tf.Tensor, tf.Tensor]]], None]

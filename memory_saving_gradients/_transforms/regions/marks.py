@@ -1,5 +1,6 @@
 """Notes which ops of a graph are in regions. The forward pass itself is left as it is."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +37,8 @@ def mark_region(ops: Sequence[tf.Operation], policy: Policy | None, warn: bool =
     groups = [ops]
     for group in groups:
         groups += [body.get_operations() for op in group for body in differentiated_bodies(op)]
-    verdicts = ask_policy(policy, [op for group in groups for op in group], warn)
+    say = warnings.warn if warn else lambda _: None
+    verdicts = ask_policy(policy, [op for group in groups for op in group], say)
     is_compiled = needs_data_gates(ops[0].graph)
     for group in filter(None, groups):
         members, known = frozenset(group), regions_of(group[0].graph)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_same, check, compare, loss_of
+from support import assert_same, check, compare, forced_chunks, loss_of
 
 import memory_saving_gradients as msg
 
@@ -102,5 +102,6 @@ def test_a_squeeze_without_axes_keeps_a_chunk_of_one_row():
         return gradients(tf.reduce_mean(tf.reduce_logsumexp(tf.squeeze(hidden @ v), 1)), [w, v])
 
     w, v = tf.Variable(normal(16, 64) / 4), tf.Variable(normal(64, 1) / 8)
-    check(step, np.array(normal(4, 256, 16)), memory_budget=0.4)
+    with forced_chunks(1):
+        check(step, np.array(normal(4, 256, 16)), memory_budget=0.4)
     assert "1 of 4 rows" in str(msg.last_plan())

@@ -13,8 +13,8 @@ import tensorflow as tf
 from support import assert_same, forced_chunks
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._analysis.chunks import labels
 from memory_saving_gradients._tensorflow import op_types
+from memory_saving_gradients._transforms.chunks import labels
 
 IS_THOROUGH = "PROPERTY_EXAMPLES" in os.environ
 

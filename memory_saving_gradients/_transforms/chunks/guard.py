@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from ..._analysis.buffers import key
 from ..._tensorflow import op_types
-from ..buffers import key
 from .axes import Axis, Rules, Split, operands
 from .labels import counted_value
 from .regions import Loop

@@ -11,13 +11,13 @@ from functools import cached_property
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
-from .._tensorflow.control_flow import differentiated_bodies
-from .._tensorflow.loops import written_handles
-from . import contents, effects, recomputable
-from .bodies import is_invariant, passed_on
-from .buffers import Key, key
-from .step import inputs_first, walk_back
+from ..._analysis import contents, effects, recomputable
+from ..._analysis.bodies import is_invariant, passed_on
+from ..._analysis.buffers import Key, key
+from ..._analysis.step import inputs_first, walk_back
+from ..._tensorflow import graphs, op_types
+from ..._tensorflow.control_flow import differentiated_bodies
+from ..._tensorflow.loops import written_handles
 
 # An attribute of a gradient op that is still stock: for each input, its place among the forward
 # op's outputs.

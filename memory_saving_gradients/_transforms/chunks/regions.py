@@ -6,6 +6,7 @@ attention gets one loop for its forward pass and one for its backward pass, whic
 loss shares one loop with its gradient and its metrics, and nothing is recomputed.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
@@ -13,9 +14,9 @@ from operator import or_
 
 import tensorflow as tf
 
+from ..._analysis import comparisons, effects
+from ..._analysis.buffers import Key, key
 from ..._tensorflow import op_types
-from .. import comparisons, effects
-from ..buffers import Key, key
 from .axes import Axis, Rules, Split, operands
 from .whole_shapes import WholeShapes
 
@@ -28,8 +29,12 @@ _LEAST_GAIN = 3
 # Each round gives up the tensors that turned out to be needed whole. Their ops are sinks in the
 # next. The later rounds also give up all that those are made of, and so come to an end.
 _ROUNDS = 10
+# Where each layer's loop would run all the layers before it, the search would take quadratic time.
+# It gives up once the loops hold each op this many times on average.
+_MOST_REPEATS = 8
 
-Stops = list[tuple[tf.Operation, tf.Tensor]]
+Refusals = dict[Key, str]
+"""Why each large tensor that set off a refusal stays whole. The first reason stands."""
 
 
 @dataclass(eq=False)
@@ -81,19 +86,22 @@ def find_regions(
     needed: Sequence[tf.Tensor | tf.Operation],
     large: Iterable[tf.Tensor],
     rules: Rules,
-    stops: Stops,
+    refusals: Refusals,
     given: dict[Key, Axis] | None = None,
 ) -> Regions | None:
-    """`ops` come after their parents. `given` fixes each large tensor's axis.
-
-    Each op that needs a large tensor whole is added to `stops`.
-    """
+    """`ops` come after their parents. `given` fixes each large tensor's axis."""
     shapes = WholeShapes(rules)
     may_join = cache(lambda op: rules.has_rule(op) and shapes.can_tell(op))
-    inside = {key(tensor) for tensor in large if may_join(tensor.op)}
+    inside = set[Key]()
+    for tensor in large:
+        if may_join(tensor.op):
+            inside.add(key(tensor))
+        else:
+            reason = f"comes from {tensor.op.type}, which has no rule for chunks at these shapes"
+            refusals.setdefault(key(tensor), reason)
     for left in reversed(range(_ROUNDS)):
-        finder = _Finder(ops, inside, rules, may_join, given)
-        regions = finder.run(needed, stops, is_hasty=left < _ROUNDS // 2)
+        finder = _Finder(ops, inside, rules, may_join, given, refusals)
+        regions = finder.run(needed, is_hasty=left < _ROUNDS // 2)
         if not finder.whole:
             return regions if regions.loops else None
         inside -= finder.whole
@@ -158,12 +166,15 @@ class _Finder:
         rules: Rules,
         may_join: Callable[[tf.Operation], bool],
         given: dict[Key, Axis] | None,
+        refusals: Refusals,
     ) -> None:
+        self._refusals = refusals
         self._ops, self._inside, self._rules, self._may_join = ops, inside, rules, may_join
         self._bytes = rules.sizes.planned.bytes
         self.whole: set[Key] = set()
         self._nodes: dict[Split, _Node | None] = {}
         self._splits: list[Split] = []
+        self._place = {op: at for at, op in enumerate(ops)}
         self._products = 0
         self._sized: set[Key] = set()
         self._sinks: dict[tf.Operation, int] = {}
@@ -276,16 +287,13 @@ class _Finder:
         self._products |= bit if op.type in op_types.PRODUCTS else 0
         return _Node(bit, closure | bit, after, entries, spoiled)
 
-    def run(
-        self, needed: Sequence[tf.Tensor | tf.Operation], stops: Stops, is_hasty: bool
-    ) -> Regions:
+    def run(self, needed: Sequence[tf.Tensor | tf.Operation], is_hasty: bool) -> Regions:
         """Walks back from what is needed, and so leaves out all that only a loop's ops read."""
         live = {
             key(effects.through_identities(t)) for t in needed if not isinstance(t, tf.Operation)
         }
         running = {op for op in needed if isinstance(op, tf.Operation)}
-        self.whole |= live & self._inside
-        stops += [(op, op.outputs[index]) for op, index in self.whole]
+        self._refuse(live, "is returned")
         groups: list[_Group] = []
         gone, sizers, seen = set(), [], 0
         for op in reversed(self._ops):
@@ -301,39 +309,51 @@ class _Finder:
                 node = self._nodes[split]
                 assert node
                 self._join(groups, split, node, wanted)
+                if sum(g.closure.bit_count() for g in groups) > _MOST_REPEATS * len(self._splits):
+                    self._refuse(self._inside, "would be computed anew in too many loops")
+                    return Regions([], frozenset(), [], [])
                 gone.add(op)
                 new = [self._splits[at] for at in _bits(node.closure & ~seen)]
                 seen |= node.closure
                 reads = [t for s in new for t, _ in self._entries(s)]
-                self._hold(stops, [(s.op, t) for s in new for t, _ in self._entries(s)])
+                self._hold([(s.op, t) for s in new for t, _ in self._entries(s)])
                 reads += self._sized_by(
                     [t for s in new for t in s.op.outputs if key(t) in self._shape_after]
                 )
                 waits = [before for s in new for before in self._waits(s.op)]
             elif is_hasty or not any(key(tensor) in self._inside for tensor in wanted):
-                self._hold(stops, [(op, tensor) for tensor in reads])
+                self._hold([(op, tensor) for tensor in reads])
             else:
                 reads = [tensor for tensor in reads if key(tensor) not in self._inside]
             live.update(map(key, reads))
             running.update(waits)
-            self.whole.update(key(t) for w in waits for t in w.outputs if key(t) in self._inside)
+            if waits:
+                awaited = (key(tensor) for before in waits for tensor in before.outputs)
+                self._refuse(awaited, f"is waited for by {op.name}")
         loops = [self._loop(group) for group in reversed(groups)]
         for loop in loops:
             made = [t for s in loop.splits for t in s.op.outputs if key(t) in self._inside]
             joined = sum(self._bytes(s.op.outputs[at]) for s, at in loop.exits if s.outputs[at])
-            if not _has_length(loop, self._rules) or (
-                sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
-                < _LEAST_GAIN * joined
-            ):
-                self.whole.update(map(key, made))
+            spared = sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
+            if not _has_length(loop, self._rules):
+                self._refuse(map(key, made), "has its axis merged with sizes that are open")
+            elif spared < _LEAST_GAIN * joined:
+                self._refuse(map(key, made), "would leave a result that is nearly as large")
         return Regions(loops, frozenset(gone), sizers[::-1], list(self._shape_after))
 
-    def _hold(self, stops: Stops, reads: Stops) -> None:
-        for op, tensor in reads:
-            if key(tensor) in self._inside:
-                self.whole.add(key(tensor))
-                if not any(key(made) in self.whole for made in op.outputs):
-                    stops.append((op, tensor))
+    def _hold(self, reads: list[tuple[tf.Operation, tf.Tensor]]) -> None:
+        for op, tensor in (read for read in reads if key(read[1]) in self._inside):
+            if any(key(made) in self.whole for made in op.outputs):
+                self.whole.add(key(tensor))  # The cause lies further on.
+            elif op.graph.building_function and op in {t.op for t in op.graph.outputs}:
+                self._refuse([key(tensor)], "is returned")
+            else:
+                self._refuse([key(tensor)], f"is needed whole by {op.name} ({op.type})")
+
+    def _refuse(self, tensors: Iterable[Key], reason: str) -> None:
+        for tensor in filter(self._inside.__contains__, tensors):
+            self.whole.add(tensor)
+            self._refusals.setdefault(tensor, reason)
 
     def _entries(self, split: Split) -> list[tuple[tf.Tensor, Axis | None]]:
         node = self._nodes[split]
@@ -383,10 +403,8 @@ class _Finder:
         groups.append(joined)
 
     def _loop(self, group: _Group) -> Loop:
-        place = {op: at for at, op in enumerate(self._ops)}
-        splits = sorted(
-            (self._splits[at] for at in _bits(group.closure)), key=lambda s: place[s.op]
-        )
+        splits = [self._splits[at] for at in _bits(group.closure)]
+        splits.sort(key=lambda split: self._place[split.op])
         entries = {(key(t), axis): (t, axis) for s in splits for t, axis in self._entries(s)}
         length = next(axis for axis in splits[-1].inputs if axis).length[0]
         waits = dict.fromkeys(before for split in splits for before in self._waits(split.op))
@@ -401,4 +419,4 @@ def _waited_for(after: int, groups: list[_Group]) -> int:
 
 
 def _bits(number: int) -> list[int]:
-    return [at for at, digit in enumerate(reversed(bin(number))) if digit == "1"]
+    return [found.start() for found in re.finditer("1", bin(number)[::-1])]

@@ -2,25 +2,25 @@
 
 import tensorflow as tf
 
-from .._analysis import bodies, contents, effects
-from .._analysis.extract import Extraction
-from .._analysis.pairs import pairs_in
-from .._tensorflow import graphs, op_types
+from ..._analysis import bodies, contents, effects
+from ..._tensorflow import graphs, op_types
+from ..change import Change
+from .pairs import pairs_in
 
 
-def is_open(extraction: Extraction, op: tf.Operation) -> bool:
-    if any(opening.pair.forward is op for opening in extraction.openings):
+def is_open(change: Change, op: tf.Operation) -> bool:
+    if any(opening.pair.forward is op for opening in change.openings):
         return True
     inner = (o for body in bodies.bodies_of(op) for o in body.get_operations())
     return any(graphs.has_attribute(o, bodies.UNREAD) for o in inner)
 
 
-def why_closed(extraction: Extraction, op: tf.Operation) -> str:
-    if is_open(extraction, op):
+def why_closed(change: Change, op: tf.Operation) -> str:
+    if is_open(change, op):
         return "is replayed already, from its inputs, draws and carries"
     if op.type in op_types.CALLS:
         return "is a call that must stay whole. Put checkpoint or scan inside it"
-    pairs = pairs_in(extraction.step.backward, lambda _: False)
+    pairs = pairs_in(change.extraction.step.backward, lambda _: False)
     if not any(pair.forward is op for pair in pairs):
         return (
             "had its gradient built for a persistent or a second tape, or by an earlier call. Use "

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from . import bodies
-from .bodies import EACH, Spacing
+from ..._analysis import bodies
+from ..._analysis.bodies import EACH, Spacing
+from ..._analysis.shapes import Shapes
 from .pairs import Pair, Replay
-from .shapes import Shapes
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,19 @@
 
 import tensorflow as tf
 
-from .._analysis import effects
-from .._analysis.buffers import Key, key
-from .._analysis.extract import Extraction
-from .._analysis.sessions import Demands
-from .._analysis.shapes import Shape
-from .._analysis.step import inputs_first, walk_back
-from .._analysis.xla import needs_data_gates
-from .._planner.ordering import Schedule
-from .._tensorflow import formulas, graphs, op_types
-from .copies import copy_op
-from .edits import Edits
-from .gates import SCOPE, Gate, end_of, hold_in_place, loose_ends
-from .pooling import pool_again
+from ..._analysis import effects
+from ..._analysis.buffers import Key, key
+from ..._analysis.extract import Extraction
+from ..._analysis.sessions import Demands
+from ..._analysis.shapes import Shape
+from ..._analysis.step import inputs_first, walk_back
+from ..._analysis.xla import needs_data_gates
+from ..._planner.ordering import Schedule
+from ..._tensorflow import formulas, graphs, op_types
+from ..copies import copy_op
+from ..edits import Edits
+from ..gates import SCOPE, Gate, end_of, hold_in_place, loose_ends
+from ..pooling import pool_again
 
 
 def rewrite(extraction: Extraction, schedule: Schedule, edits: Edits) -> None:

@@ -1,11 +1,13 @@
 """Follows an axis through an op, in either direction."""
 
+from collections.abc import Container
+from functools import cache
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from ..._analysis.effects import is_orderable, through_identities
 from ..._tensorflow import op_types
-from ..effects import is_orderable, through_identities
 from .labels import Labels, labels_of
 from .sizes import Size, Sizes
 
@@ -41,8 +43,12 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
 
 
 class Rules:
-    def __init__(self, sizes: Sizes, splits_draws: bool) -> None:
-        self.sizes, self._splits_draws = sizes, splits_draws
+    def __init__(
+        self, sizes: Sizes, splits_draws: bool, barred: Container[tf.Operation] = ()
+    ) -> None:
+        """The `barred` ops are another plan's, and join no loop of this one."""
+        self.sizes, self._splits_draws, self._barred = sizes, splits_draws, barred
+        self.has_rule, self.split = cache(self._has_rule), cache(self._split)
         self._labels: dict[tf.Operation, Labels | None] = {}
 
     def labels(self, op: tf.Operation) -> Labels | None:
@@ -52,11 +58,11 @@ class Rules:
             self._labels[op] = None if is_whole else labels_of(op, self.sizes)
         return self._labels[op]
 
-    def has_rule(self, op: tf.Operation) -> bool:
+    def _has_rule(self, op: tf.Operation) -> bool:
         is_known = self.sizes.are_sure(op) if op.type in op_types.RESHAPES else self.labels(op)
-        return bool(is_known) and is_orderable(op)
+        return bool(is_known) and is_orderable(op) and op not in self._barred
 
-    def split(self, op: tf.Operation, at: int, axis: Axis, is_output: bool) -> Split | None:
+    def _split(self, op: tf.Operation, at: int, axis: Axis, is_output: bool) -> Split | None:
         """Given the axis of one input or output."""
         if not self.has_rule(op):
             return None

@@ -2,52 +2,33 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import tensorflow as tf
 
+from ..._analysis import costs
+from ..._analysis.buffers import Key, key
+from ..._analysis.scratch import scratch_bytes
+from ..._analysis.shapes import Shapes
+from ..._planner.problem import Chunks
 from ..._tensorflow import cards, control_flow, op_types
-from .. import costs
-from ..buffers import Key, key
-from ..scratch import scratch_bytes
-from ..shapes import Shapes
 from .axes import operands
 from .regions import Loop
 
 # A CPU runs the body's ops side by side, which may add this many of its largest tensors.
+# A GPU runs them in turn but breadth first, which adds one.
 _LAGGING = 2
 # A product packs its whole operand anew for each chunk. On a CPU that took this many plain reads.
 _PACKING = 4
-# A draw's chunk is a run of numbers for each head and example, and each run needs its own counter.
-_LAUNCHES_OF_A_RUN = 15
-
-
-@dataclass(frozen=True)
-class Measure:
-    length: int
-    largest: int
-    """The bytes of the largest tensor that has the axis, were it whole."""
-    growing: int
-    """The most bytes in use that shrink with the chunk, were it whole."""
-    fixed: int
-    work: float
-    """The seconds that its ops take whole."""
-    turn: float
-    """What each chunk adds to that: launches, reading the weights again, and adding up."""
-
-    def scratch(self, rows: int) -> int:
-        return self.fixed + self.growing * rows // self.length
-
-    def seconds(self, rows: int) -> float:
-        return self.work + math.ceil(self.length / rows) * self.turn
-
-    def rows_within(self, room: float) -> int:
-        return int((room - self.fixed) * self.length / max(self.growing, 1))
+# Chunks are efficient while their launches and sums add at most this share to a loop's time.
+_OVERHEAD = 0.15
+# A draw's chunk is a run of numbers for each head and example. This works out their counters.
+_LAUNCHES_OF_A_DRAW = 15
 
 
 def measure(
     loop: Loop, shapes: Shapes, price: Callable[[tf.Operation], float], is_compiled: bool
-) -> Measure:
+) -> tuple[Chunks, float]:
+    """With the fewest rows that keep the device busy. Also its seconds, without the turns."""
     device = loop.splits[-1].op.device
     owner: dict[Key, Key] = {}
     last: dict[Key, int] = {}
@@ -60,18 +41,23 @@ def measure(
     alive = {key(t): shapes.bytes(t) for t, axis in loop.entries if axis}
     used = growing = sum(alive.values())
     largest, kernel, sums, work, launches = 0, 0, [0], 0.0, 0
+    drawn = 0
     for at, (op, _, axes, _) in enumerate(loop.splits):
         launches += bool(price(op)) or not is_compiled
         if op.type in op_types.DRAWS and axes[0] and not is_compiled:
             runs = math.prod(shapes.of(op.outputs[0])[: axes[0].dim])
-            launches += _LAUNCHES_OF_A_RUN * (1 if is_drawn_at_once(op) else runs)
+            launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(op) else runs)
+            # Its kernel rounds the size up, and the chunk is a copy. It reads nothing, so it may
+            # run at any time in the turn.
+            drawn += is_drawn_at_once(op) * shapes.bytes(op.outputs[0]) * 5 // 4
         made = {} if key(op.outputs[0]) in owner else {key(t): shapes.bytes(t) for t in op.outputs}
         if not all(axes):
             sums.append(sum(made.values()))
             made = {}
         read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
         dead = [alive.pop(k) for k in (*read, *made) if k in alive and last.get(k, at) == at]
-        is_reused = op.type in op_types.IN_PLACE and made.get(key(op.outputs[0])) in dead
+        may_reuse = op.type in (op_types.ELEMENTWISE if is_compiled else op_types.IN_PLACE)
+        is_reused = may_reuse and made.get(key(op.outputs[0])) in dead
         scratch, workspace = scratch_bytes(op, shapes, is_compiled)
         if costs.is_gpu(device) and (is_compiled or op.type in op_types.ALL_CONVOLUTIONS):
             kernel, scratch = max(kernel, workspace), scratch - workspace
@@ -99,8 +85,10 @@ def measure(
     read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
     turn = costs.overhead(device, launches + len(loop.exits), read_again + 4 * sum(sums))
     work += costs.overhead(device, 0, 6 * joined)
-    lagging = 0 if is_compiled or costs.is_gpu(device) else _LAGGING * largest
-    return Measure(loop.length, largest, growing + lagging, fixed, work, turn)
+    lagging = 0 if is_compiled else largest * (1 if costs.is_gpu(device) else _LAGGING)
+    turns = min(_OVERHEAD * work / turn, largest / costs.least_chunk_bytes(device))
+    rows = math.ceil(loop.length / max(int(turns), 2))
+    return Chunks(loop.length, rows, largest, growing + drawn + lagging, fixed, turn), work
 
 
 def is_drawn_at_once(draw: tf.Operation) -> bool:

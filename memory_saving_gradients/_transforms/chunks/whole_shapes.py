@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from ..._analysis.buffers import Key, key
+from ..._analysis.effects import through_identities
 from ..._tensorflow import op_types
-from ..buffers import Key, key
-from ..effects import through_identities
 from .axes import Rules, operands
 from .labels import static_axes
 from .symbols import Dim, Symbol, Symbols

@@ -15,8 +15,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._analysis.buffers import key
 from ..._tensorflow.host import on_host
-from ..buffers import key
 
 
 @dataclass(frozen=True, eq=False, repr=False)

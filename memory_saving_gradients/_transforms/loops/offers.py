@@ -1,28 +1,29 @@
-"""Chooses which loops and conditionals to open, and how, together with what to recompute."""
+"""Offers to open loops and conditionals, and opens those that the plan takes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import tensorflow as tf
 
-from .._analysis import bodies, contents, effects, recomputable
-from .._analysis.buffers import key
-from .._analysis.checkpoints import Selection
-from .._analysis.extract import Extraction
-from .._analysis.openings import Opening, each_step, leanest
-from .._analysis.pairs import IsKept, pairs_in
-from .._analysis.shapes import Shapes
-from .._analysis.step import GradientCall, Step, find_step
-from .._options import Budget, Options
-from .._planner.problem import Recompute
-from .._tensorflow import loops, op_types
-from .._transforms.fallback import surviving
-from .._transforms.loops.backward import open_pair
-from .._transforms.loops.replay import BodyPlanner, replay_with_gradient
-from ..policies import _ask
-from .limits import Limit
+from ..._analysis import bodies, contents, effects, recomputable
+from ..._analysis.buffers import key
+from ..._analysis.extract import Reading
+from ..._analysis.shapes import Shapes
+from ..._analysis.step import GradientCall, Step, find_step
+from ..._options import Budget, Options
+from ..._planner.menu import Item, Lead, Offer
+from ..._planner.problem import Recompute
+from ..._tensorflow import loops, op_types
+from ...policies import _ask
+from ..change import Change
+from ..fallback import surviving
+from .backward import open_pair
+from .openings import Opening, each_step, leanest
+from .pairs import IsKept, pairs_in
+from .replay import BodyPlanner, replay_with_gradient
 
 logger = logging.getLogger("memory_saving_gradients")
 
@@ -32,18 +33,11 @@ _WORTHWHILE = 0.02
 _GOOD_MARGIN = 0.25
 # What a body's own plan aims for, in turn, under a budget. 1 stands for the default's lowest peak.
 _SHARES = (0.6, 0.35, 1.0)
+# Of many loops and conditionals, only so many counts are offered.
+_MOST_COUNTS = 9
 
 # Plans and rewrites a step, and returns its peak. It may open what the step holds.
 PlanStep = Callable[[Step, Shapes, Options], int]
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A plan for one choice of openings."""
-
-    peak: int
-    seconds: float
-    fits: bool
 
 
 def keeping(options: Options) -> IsKept:
@@ -63,71 +57,60 @@ def keeping(options: Options) -> IsKept:
 
 
 class Openings:
-    def __init__(self, step: Step, shapes: Shapes, options: Options, plan: PlanStep) -> None:
-        self._shapes, self._plan = shapes, plan
-        self._pairs = pairs_in(step.backward, keeping(options))
-        # In a body that is still being traced, a replacement's effects would come out of order.
-        is_body = step.graph.building_function and step.graph.is_control_flow_graph
-        self._pairs = [
-            pair
-            for pair in self._pairs
-            if pair.forward in shapes and not (is_body and effects.is_stateful(pair.gradient.type))
-        ]
+    def __init__(self, reading: Reading, plan: PlanStep, is_off: bool) -> None:
+        step, options = reading.step, reading.options
+        self._shapes, self._plan = reading.shapes, plan
         self._inner = Options(
             "speed" if options.checkpoints == "speed" else "memory", chunking=False
         )
+        # In a body that is still being traced, a replacement's effects would come out of order.
+        is_body = step.graph.building_function and step.graph.is_control_flow_graph
+        pairs = [
+            pair
+            for pair in pairs_in([] if is_off else step.backward, keeping(options))
+            if pair.forward in self._shapes
+            and not (is_body and effects.is_stateful(pair.gradient.type))
+        ]
+        self.all = [o for pair in pairs if (o := leanest(pair, self._shapes)).saved > 0]
+        """The cheapest for each byte first, after those of unknown length."""
+        self.all.sort(key=lambda o: (not self._is_unbounded(o), o.seconds / o.saved))
+        self.unbounded = list(filter(self._is_unbounded, self.all))
+        """A loop whose length is not known could break any limit in bytes."""
+        self._plain = Change(reading.plain).offer(0)
+        self._offers: dict[tuple[int, ...], Offer[Change]] = {(): self._plain}
 
-    def choose(
-        self,
-        selection: Selection,
-        plain_peak: int,
-        limit: Limit | None,
-        attempt: Callable[[Sequence[Opening]], Trial],
-    ) -> list[Opening]:
-        if not self._pairs:
-            return []
-        offers = [leanest(pair, self._shapes) for pair in self._pairs]
-        offers = [offer for offer in offers if offer.saved > 0]
-        offers.sort(key=lambda offer: offer.seconds / offer.saved)
-        if limit:
-            return self._within_limit(offers, limit, attempt)
-        if not selection.is_automatic:
-            return self._with_plans(list(filter(_has_marks, offers)), _SHARES[-1], 0)
-        if sum(offer.saved for offer in offers) < _WORTHWHILE * plain_peak:
-            return []
-        heavy = self._with_plans(offers, _SHARES[-1], (peak := attempt(offers).peak))
-        if heavy != offers and (lower := attempt(heavy).peak) < (1 - _GOOD_MARGIN) * peak:
-            offers, peak = heavy, lower
-        return offers if peak < (1 - _WORTHWHILE) * plain_peak else []
+    def offer(self, chosen: Sequence[Opening]) -> Offer[Change]:
+        if (name := tuple(map(id, chosen))) not in self._offers:
+            self._offers[name] = opened(self._plain, chosen)
+        return self._offers[name]
 
-    def _within_limit(
-        self, offers: list[Opening], limit: Limit, attempt: Callable[[Sequence[Opening]], Trial]
-    ) -> list[Opening]:
-        if limit.is_share and not limit.bytes:
-            return min(
-                offers, self._with_plans(offers, _SHARES[-1], 0), key=lambda o: attempt(o).peak
-            )
-        # A loop whose length is not known could break any budget in bytes.
-        offers.sort(key=lambda offer: not self._is_unbounded(offer))
-        least = 0 if limit.is_share else sum(map(self._is_unbounded, offers))
-        first = cache(lambda count: attempt(offers[:count]))
-        if first(least).fits and not first(least).seconds:
-            return offers[:least]
-        if not first(len(offers)).fits:
-            peak, best = first(len(offers)).peak, offers
-            for share in _SHARES:
-                trial = attempt(heavy := self._with_plans(offers, share, first(len(offers)).peak))
-                if trial.fits:
-                    return heavy
-                peak, best = (trial.peak, heavy) if trial.peak < peak else (peak, best)
-            return best if peak < first(least).peak else offers[:least]
-        low, high = least, len(offers)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if first(middle).fits else (middle + 1, high)
-        # The fewest that fit may leave so much to recompute that one more is quicker.
-        counts = {low, min(low + 1, len(offers)), len(offers)}
-        return offers[: min((c for c in counts if first(c).fits), key=lambda c: first(c).seconds)]
+    def with_marks(self) -> list[Opening]:
+        return self._with_plans(list(filter(_has_marks, self.all)), _SHARES[-1], 0)
+
+    def by_rule(self, plain_peak: int) -> list[Opening]:
+        """Those that the default's peak is taken with."""
+        if sum(opening.saved for opening in self.all) < _WORTHWHILE * plain_peak or not self.all:
+            return []
+        chosen, peak = self.all, self.offer(self.all).lowest.peak
+        heavy = self._with_plans(chosen, _SHARES[-1], peak)
+        if heavy != chosen and (lower := self.offer(heavy).lowest.peak) < (1 - _GOOD_MARGIN) * peak:
+            chosen, peak = heavy, lower
+        return chosen if peak < (1 - _WORTHWHILE) * plain_peak else []
+
+    def items(self, least: int) -> Iterator[Item]:
+        """Ever more of them, from the `least`. Below that floor, with plans for the bodies."""
+        counts = np.linspace(least, len(self.all), _MOST_COUNTS).round().astype(int)
+        yield from (self.offer(self.all[:count]) for count in dict.fromkeys(counts))
+
+        def heavy(share: float, peak: int) -> list[Item]:
+            return [self.offer(self._with_plans(self.all, share, peak))]
+
+        def below() -> list[Item]:
+            lowest = self.offer(self.all).lowest
+            return [Lead(lowest.seconds, 0, partial(heavy, s, lowest.peak)) for s in _SHARES]
+
+        if self.all:
+            yield Lead(self.offer(self.all).seconds, 0, below)
 
     def _is_unbounded(self, offer: Opening) -> bool:
         return offer.pair.is_loop and bodies.most_trips(offer.pair.forward, self._shapes) is None
@@ -196,15 +179,17 @@ def _has_marks(opening: Opening) -> bool:
     return any(contents.marked_ops(replay.body) for replay in opening.replays)
 
 
-def with_openings(extraction: Extraction, chosen: Sequence[Opening]) -> Extraction:
-    """The planner's problem once they are open."""
+def opened(offer: Offer[Change], chosen: Sequence[Opening]) -> Offer[Change]:
+    """The same offer, with these open too."""
     if not chosen:
-        return extraction
+        return offer
+    extraction = offer.change.extraction
     problem, hidden = extraction.problem, dict(extraction.hidden)
     ops, overhead, pinned = list(problem.ops), list(problem.overhead), set(problem.pinned)
     sizes = list(problem.sizes)
     number = {op: index for index, op in enumerate(extraction.ops)}
-    for opening in chosen:
+    # With chunks, one that only led to an unused loss may be gone.
+    for opening in (opening for opening in chosen if opening.pair.gradient in number):
         forward, at = opening.pair.forward, number[opening.pair.gradient]
         saved = min(opening.saved, hidden[forward])
         hidden[forward] -= saved
@@ -226,4 +211,6 @@ def with_openings(extraction: Extraction, chosen: Sequence[Opening]) -> Extracti
         pinned=frozenset(pinned),
         overhead=tuple(overhead),
     )
-    return replace(extraction, problem=problem, hidden=hidden, openings=chosen)
+    extraction = replace(extraction, problem=problem, hidden=hidden)
+    change = replace(offer.change, extraction=extraction, openings=chosen)
+    return change.offer(offer.seconds + sum(opening.seconds for opening in chosen))

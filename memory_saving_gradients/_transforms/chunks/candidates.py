@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 
 import tensorflow as tf
 
+from ..._analysis.buffers import Key, key
+from ..._analysis.shapes import Shapes
+from ..._analysis.step import ancestry
 from ..._tensorflow import op_types
-from ..buffers import Key, key
-from ..shapes import Shapes
-from ..step import ancestry
 
 # No shape or list of axes is longer.
 _SHAPE_ELEMENTS = 8

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from ..._analysis.effects import through_identities
+from ..._analysis.shapes import Shape, Shapes
 from ..._tensorflow import op_types
-from ..effects import through_identities
-from ..shapes import Shape, Shapes
 
 # One dimension's size at the planned shapes, and then at the others if any shape is open.
 Size = tuple[int, ...]
@@ -58,7 +58,7 @@ class Sizes:
     def of(self, tensor: tf.Tensor) -> tuple[Size, ...]:
         if tensor.op in self._kept:
             return self._kept[tensor.op]
-        return tuple(zip(*(probe.of(tensor) for probe in self._probes), strict=False))
+        return tuple(zip(*[probe.of(tensor) for probe in self._probes], strict=False))
 
     def are_sure(self, op: tf.Operation) -> bool:
         """Not if a size depends on the data or on a loop, or if the graph leaves a rank open."""

@@ -1,0 +1,85 @@
+"""What planning costs. Each figure is taken in a process of its own, in processor seconds."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from . import measure  # isort: skip
+
+import numpy as np
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+
+from . import models
+from .candidates import Row
+
+
+def planning(_: int) -> Iterator[Row]:
+    for blocks in (16, 30):
+        yield _row(f"`fit`'s first step, {blocks} blocks", first_step, blocks)
+    yield _row("building the gradients, 16 blocks", building, 16)
+    few, many = (_alone(attention_layers, count) for count in (12, 120))
+    yield _cells("planning 120 attention layers, over 12", few, many)
+
+
+def _row(work: str, seconds: Callable[[int, bool], float], blocks: int) -> Row:
+    return _cells(work, *(_alone(seconds, blocks, is_ours) for is_ours in (False, True)))
+
+
+def _cells(work: str, base: float, ours: float) -> Row:
+    ratio = round(ours / base, 2)
+    return {"work": work, "baseline s": round(base, 1), "ours s": round(ours, 1), "ratio": ratio}
+
+
+def _alone(function: Callable[..., float], *args: Any) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _thin(blocks: int) -> models.Workload:
+    """Its steps are quick, and its attention and logits are large enough to be chunked."""
+    measure.device()
+    return models.workload(models.gpt(blocks, length=1024, width=32, words=4096), 1)
+
+
+def first_step(blocks: int, is_ours: bool) -> float:
+    work = _thin(blocks)
+    work.model.compile("adam", models.cross_entropy)
+    model = msg.enable(work.model) if is_ours else work.model
+    start = time.process_time()
+    model.fit(np.asarray(work.inputs), np.asarray(work.labels), verbose=0)
+    return time.process_time() - start
+
+
+def building(blocks: int, is_ours: bool) -> float:
+    """From the loss to the finished function."""
+    work, starts = _thin(blocks), []
+
+    @tf.function(autograph=False)
+    def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
+        loss = work.loss(inputs, labels)
+        starts.append(time.process_time())
+        return (msg.gradients if is_ours else tf.gradients)(loss, work.model.trainable_variables)
+
+    step.get_concrete_function(work.inputs, work.labels)
+    return time.process_time() - starts[0]
+
+
+def attention_layers(count: int) -> float:
+    """From the stock gradients to the finished function."""
+    starts = []
+
+    @tf.function(autograph=False)
+    def step(x: tf.Tensor, w: tf.Tensor) -> Any:
+        h = x
+        for _ in range(count):
+            h += tf.nn.softmax(tf.matmul(h @ w, h, transpose_b=True)) @ h
+        slopes = msg.gradients(tf.reduce_sum(h * h), w)
+        starts.append(time.process_time())
+        return slopes
+
+    step.get_concrete_function(tf.TensorSpec((4096, 32)), tf.TensorSpec((32, 32)))
+    return time.process_time() - starts[0]

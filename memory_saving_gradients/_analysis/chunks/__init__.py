@@ -1,1 +1,0 @@
-"""Finds the ops that can run a chunk of one axis at a time."""

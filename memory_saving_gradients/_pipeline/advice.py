@@ -1,0 +1,200 @@
+"""What a plan could not do, why, and what the user can change."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from .._analysis import effects, recomputable
+from .._analysis.buffers import key
+from .._analysis.checkpoints import Selection
+from .._analysis.extract import Extraction, Reading
+from .._analysis.step import Merged
+from .._mistakes import UsageError
+from .._planner import search
+from .._report.units import format_bytes
+from .._tensorflow import op_types
+from .._transforms.chunks.offers import least_bytes, why_off
+from .._transforms.loops.closed import why_closed
+from ..policies import _label
+from .choice import DISAPPOINTING, Choice, Chooser
+from .limits import Limit
+
+# A reason to keep tensors is named as the cause if they make up this share of the peak.
+_MAIN_CAUSE = 1 / 3
+# Marks placed evenly by hand come within 1.2x of the planner on the benchmark models.
+_POOR_MARKS = 1.5
+# A tensor that is not chunked is named if this many of it would make up the peak.
+_NOTABLE = 10
+
+_V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
+_NEAR_FLOOR = "The limit is so near the floor that the allocator's rounding may pass it."
+
+BELOW_FLOOR = "is below this step's floor"
+SLOW = "more than doubles the step's work"
+
+
+class BelowFloorError(UsageError):
+    pass
+
+
+@dataclass
+class Advice:
+    notes: list[str] = field(default_factory=list)
+    """For the plan's text."""
+    complaints: list[str] = field(default_factory=list)
+    """Notes that are also logged as warnings."""
+    warnings: list[str] = field(default_factory=list)
+    is_below_floor: bool = False
+    error: str | None = None
+    is_hopeless: bool = False
+    """Whether the error stands even if updates come to free the gradients early."""
+
+
+def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | None) -> Advice:
+    advice, peak = Advice([*choice.notes], warnings=[*reading.warnings]), choice.schedule.peak
+    slow = _slowness(chooser, choice, limit) if limit else ""
+    if limit and peak > limit.bytes and not (limit.is_share and not limit.bytes):
+        _report_floor(advice, reading, choice, limit, chooser.stock_peak, slow)
+    elif limit and slow:
+        advice.warnings.append(f"{limit.asked} is met by a plan that{slow}")
+    problem = choice.offer.problem
+    if limit and peak <= limit.bytes and not (choice.has_room or problem.is_serial):
+        advice.notes += [_NEAR_FLOOR] * problem.is_rounded
+    is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
+    is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
+    if is_poor and (limit is None or (is_idle and peak > limit.bytes)):
+        outcome = "Nothing is recomputed" if is_idle else "Little is saved"
+        advice.complaints.append(f"{outcome}: {_why_not(reading.selection, choice)}.")
+    if reading.options.checkpoints == "auto" and reading.selection.tensors and limit is None:
+        advice.complaints += _poor_marks(reading, peak)
+    if limit is None or chooser.chunking or not choice.has_room:
+        advice.notes += _why_whole(reading, chooser, choice)
+    return advice
+
+
+def _slowness(chooser: Chooser, choice: Choice, limit: Limit) -> str:
+    if choice.seconds <= chooser.step_seconds:
+        return ""
+    nearest = limit.option_for(chooser.least_limit(limit, chooser.step_seconds))
+    return (
+        f" {SLOW}, to {1 + choice.seconds / chooser.step_seconds:.1f}x. The nearest limit that "
+        f"does not is {nearest}."
+    )
+
+
+def _poor_marks(reading: Reading, peak: int) -> list[str]:
+    """Any mark in the model, even a library's stray one, turns the default's own choice off."""
+    unmarked = Reading(reading.step, reading.shapes, Selection("memory"), reading.options)
+    lowest = search.rough_floor(unmarked.plain.problem)
+    complaint = (
+        f"The default follows the marks, such as {reading.selection.tensors[0].name!r}, which "
+        f'leave a peak of {format_bytes(peak)}. checkpoints="memory" ignores them, and needs about '
+        f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
+    )
+    return [complaint] * (peak > _POOR_MARKS * lowest)
+
+
+def _why_whole(reading: Reading, chooser: Chooser, choice: Choice) -> list[str]:
+    """Of the largest tensor that is not chunked, if it is much of the peak."""
+    extraction, size = choice.change.extraction, reading.shapes.bytes
+    least = max(choice.schedule.peak / _NOTABLE, least_bytes(extraction))
+    step, refusals = extraction.step, chooser.chunking.refusals if chooser.chunking else {}
+    ops = (op for op in (*step.forward, *step.backward) if op.type not in op_types.SOURCES)
+    large = [t for op in ops for t in op.outputs if size(t) >= least]
+    large = [t for t in large if effects.viewed(t).op.type not in op_types.SOURCES]
+    exits = {key(t) for op in extraction.ops if isinstance(op, Merged) for t in op.outputs}
+    if not (large := [tensor for tensor in large if key(tensor) not in exits]):
+        return []
+    tensor = max(large, key=lambda tensor: (key(tensor) in refusals, size(tensor)))
+    if off := why_off(reading):
+        why = f"stays whole, as {off}"
+    elif chooser.chunking:
+        why = refusals.get(key(tensor), "would cost more time in chunks than the saving is worth")
+    else:
+        return []
+    return [f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."]
+
+
+def _why_not(selection: Selection, choice: Choice) -> str:
+    extraction, chosen = choice.change.extraction, choice.schedule
+    problem, trace = extraction.problem, chosen.trace
+    if not selection.is_automatic and not selection.tensors:
+        return "the loss depends on none of the checkpoints"
+    hidden = Counter(extraction.hidden)
+    if 2 * hidden.total() > chosen.peak:
+        ((op, _),) = hidden.most_common(1)
+        return (
+            f"loops or conds hold most of the peak, and {op.name!r} {why_closed(choice.change, op)}"
+        )
+    step = extraction.step
+    captured = (op.outputs[0] for op in step.early if op.type == "Placeholder")
+    if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak * bool(
+        problem.saved
+    ):
+        return (
+            "the forward pass is in another function, branch or loop than its gradient, as under "
+            "an eager jacobian. Take the gradient beside it if you can"
+        )
+    if loop := step.v1_loop:
+        return f"a v1 while_loop keeps what all its steps need, for {loop.name!r} for one. {_V1}"
+    if not problem.saved:
+        return "the backward pass reads no activations"
+
+    held: dict[str | None, list[int]] = defaultdict(list)
+    for tensor in trace.kept.tolist():
+        held[extraction.why_kept(tensor)].append(tensor)
+    sizes = {why: sum(problem.sizes[t] for t in tensors) for why, tensors in held.items() if why}
+    if sizes and (None not in held or _MAIN_CAUSE * chosen.peak < max(sizes.values())):
+        why = max(sizes, key=sizes.__getitem__)
+        op = extraction.tensors[held[why][len(held[why]) // 2]].op
+        way_out = f". {_V1}" if why == recomputable.CONTROL_FLOW else ""
+        return f"activations are kept, {op.name!r} for one, as {why}{way_out}"
+    if not selection.is_automatic:
+        return 'these checkpoints leave the peak high, though checkpoints="memory" may lower it'
+    return "the peak is held by gradients, scratch space or tensors that are needed together"
+
+
+def _report_floor(
+    advice: Advice, reading: Reading, choice: Choice, limit: Limit, plain: int, slow: str
+) -> None:
+    options, selection, floor = reading.options, reading.selection, choice.schedule.peak
+    binding = [f"the policy {_label(options.policy)}"] if options.policy else []
+    if selection.strategy == "speed":
+        binding.append('checkpoints="speed"')
+    if selection.tensors:
+        binding.append("the given checkpoints")
+    message = (
+        f"{limit.asked} {BELOW_FLOOR}"
+        f"{' under ' + ' and '.join(binding) if binding else ''}: {format_bytes(floor)} "
+        f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
+    )
+    ways = ways_out(limit, batch_of(reading.plain), bool(binding))
+    if fused := next((op for op in reading.step.forward if op.type.startswith("CudnnRNN")), None):
+        ways += f" Or give the layer of {fused.name!r} use_cudnn=False, so that it can save."
+    advice.is_below_floor = True
+    # An estimate of a kernel's own memory is too rough to refuse a step by.
+    problem = choice.offer.problem
+    certain = floor - max((op.workspace for op in problem.ops), default=0)
+    if limit.is_strict and limit.bytes < certain:
+        advice.error = f"{message} {ways}"
+        advice.is_hopeless = limit.bytes < certain - sum(problem.sizes[t] for t in problem.results)
+    elif not limit.is_checked:
+        used = f"The floor's plan is used, which{slow}" if slow else "The floor's plan is used."
+        advice.warnings.append(f"{message} {used} {ways}")
+
+
+def ways_out(limit: Limit, batch: int, is_bound: bool = False) -> str:
+    if limit.is_crowded:
+        return (
+            "The variables alone fill the device, and no plan shrinks them. Use an optimizer with "
+            "less state, train fewer weights (as with LoRA), or keep them in half precision."
+        )
+    smaller = "smaller or shorter inputs" if batch == 1 else "a smaller batch"
+    return f"Raise the limit{', keep less' if is_bound else ''} or use {smaller}."
+
+
+def batch_of(extraction: Extraction) -> int:
+    """The first size of the step's largest input, or 0 if it has none."""
+    ops = (op for op in extraction.step.forward if op.type in op_types.FED)
+    fed = [tensor for op in ops for tensor in op.outputs if effects.is_data(tensor.dtype)]
+    largest = max(fed, key=extraction.shapes.bytes, default=None)
+    return 0 if largest is None else (*extraction.shapes.of(largest), 0)[0]

@@ -1,0 +1,200 @@
+"""One frontier over all that the passes offer, from which every option picks its plan.
+
+An *offer* is the step's problem with some change made: loops opened, or tensors in chunks. A
+*candidate* is an offer with its drops and its chunks' rows. The candidates do not depend on the
+limit, so no limit gives a plan that another limit's plan beats on both peak and time.
+
+Finding and searching every offer would take long. So each stands behind a *lead*, which bounds
+its peak and its time from below, and is followed only if it could still win.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from . import search
+from .frontier import Point
+from .problem import Drops, Problem, Recompute
+from .simulator import Trace, simulate
+
+logger = logging.getLogger("memory_saving_gradients")
+
+T = TypeVar("T")
+
+# The ratio from one peak to the next at which the chunks' rows are worked out.
+_RUNG = 1.03
+# A plan that takes twice the time of another must leave at most this share of its peak. A row at a
+# time is hundreds of times slower, for next to no memory.
+_WORTH_A_CRAWL = 0.98
+# Nesting has not been seen to lower a floor by more. A thousand like blocks come to 3.3.
+_MOST_GAIN_BY_NESTING = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Offer(Generic[T]):
+    problem: Problem
+    seconds: float
+    """What the change adds to the step, whatever the schedule and the chunks' rows."""
+    change: T
+    """What builds it."""
+
+    @cached_property
+    def points(self) -> list[Point]:
+        return search.frontier(self.problem)
+
+    @cached_property
+    def lowest(self) -> "Candidate[T]":
+        """The lowest peak with each op recomputed at most once, and the rows as offered."""
+        point = search.nearly_lowest(self.points)
+        turns = sum(chunks.seconds(chunks.rows) for chunks in self.problem.chunks.values())
+        return Candidate(self, point.drops, point.counted, self.seconds + point.price + turns)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate(Generic[T]):
+    offer: Offer[T]
+    drops: Drops
+    peak: int
+    seconds: float
+    """Its extra time, as the planner weighs it."""
+    spread: float = 0
+    """As `Trace.spread`."""
+    rows: Mapping[int, int] = field(default_factory=dict)
+    """By op, where they are not as offered."""
+
+    def trace(self) -> Trace:
+        return simulate(self.offer.problem.with_rows(self.rows), self.drops)
+
+
+class Lead(NamedTuple):
+    seconds: float
+    peak: float
+    follow: Callable[[], Iterable["Item"]]
+
+
+Item: TypeAlias = Offer[Any] | Lead | Candidate[Any]
+
+
+class Menu(Generic[T]):
+    def __init__(self, items: Iterable[Item], step_seconds: float, ceiling: float) -> None:
+        """No candidate counts that peaks above `ceiling`."""
+        self._step_seconds, self._ceiling = step_seconds, ceiling
+        self._leads: list[Lead] = []
+        self._best: list[Candidate[T]] = []
+        """By rising peak, and so by falling time."""
+        self._add(items)
+
+    def quickest(self, limit: float, need: Callable[[Candidate[T]], float]) -> Candidate[T] | None:
+        """Of those whose `need`, which is at least their peak, is within the limit."""
+        while True:
+            best = next((c for c in reversed(self._best) if need(c) <= limit), None)
+            seconds = best.seconds if best else math.inf
+            leads = [lead for lead in self._leads if lead.peak <= limit and lead.seconds < seconds]
+            if not leads:
+                return best
+            self._follow(min(leads, key=lambda lead: lead.seconds))
+
+    def leanest(self, seconds: float = math.inf) -> Candidate[T] | None:
+        """Of those that add at most so much time."""
+        while True:
+            best = next((c for c in self._best if c.seconds <= seconds), None)
+            peak = best.peak if best else self._ceiling
+            leads = [lead for lead in self._leads if lead.peak <= peak and lead.seconds <= seconds]
+            if not leads:
+                return best
+            self._follow(min(leads, key=lambda lead: lead.peak))
+
+    def _follow(self, lead: Lead) -> None:
+        self._leads.remove(lead)
+        self._add(lead.follow())
+
+    def _add(self, items: Iterable[Item]) -> None:
+        found = list(self._best)
+        for item in items:
+            if isinstance(item, Offer):
+                peak = item.problem.least_peak
+                self._leads.append(Lead(item.seconds, peak, partial(self._unsearched, item, peak)))
+            elif isinstance(item, Lead):
+                self._leads.append(item)
+            elif item.peak <= self._ceiling:
+                found.append(item)
+        self._best = _unbeaten(found)
+
+    def _unsearched(self, offer: Offer[T], peak: int) -> Iterator[Item]:
+        """With nothing recomputed that need not be, which often fits."""
+        point = Point.of(simulate(offer.problem, offer.problem.least))
+        yield from self._candidates(offer, [point])
+        yield Lead(offer.seconds + point.price, peak, partial(self._searched, offer, peak))
+
+    def _searched(self, offer: Offer[T], peak: int) -> Iterator[Item]:
+        found, lowest = self._candidates(offer, offer.points), offer.lowest
+        logger.debug("An offer's floor is %d bytes, for %.3g s.", found[0].peak, found[0].seconds)
+        yield from found
+        peak = max(peak, found[0].peak // _MOST_GAIN_BY_NESTING)
+        yield Lead(lowest.seconds, peak, partial(self._nested, offer, found[0].peak))
+
+    def _nested(self, offer: Offer[T], floor: int) -> Iterator[Item]:
+        """Recomputes ops more than once, and so also the loops that their gradients run again."""
+        problem = offer.problem.with_rows(dict.fromkeys(offer.problem.chunks, 1))
+        ops = (
+            replace(op, recompute=Recompute.MAY) if op.chunks and op.chunks.may_repeat else op
+            for op in problem.ops
+        )
+        deep = replace(offer, problem=replace(problem, ops=tuple(ops)))
+        found = self._candidates(deep, search.frontier(deep.problem, is_nested=True))
+        logger.debug("Nested, %d bytes become %d.", floor, found[0].peak)
+        # None may beat its lead, or a plan would depend on which leads were followed.
+        return (replace(c, seconds=max(c.seconds, offer.lowest.seconds)) for c in found)
+
+    def _candidates(self, offer: Offer[T], points: Iterable[Point]) -> list[Candidate[T]]:
+        found = _unbeaten(c for point in points for c in _with_rows(offer, point))
+        near = [c for c in found if _WORTH_A_CRAWL * c.peak <= found[0].peak]
+        most = self._step_seconds + 2 * near[-1].seconds
+        return [candidate for candidate in found if candidate.seconds <= most]
+
+
+def _unbeaten(candidates: Iterable[Candidate[T]]) -> list[Candidate[T]]:
+    best: list[Candidate[T]] = []
+    for candidate in sorted(candidates, key=lambda c: (c.peak, c.seconds)):
+        if not best or candidate.seconds < best[-1].seconds:
+            best.append(candidate)
+    return best
+
+
+def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
+    """For a ladder of peaks, gives each loop the largest chunks that fit beside what is alive.
+
+    Say that the step peaks at 60 without its loops, and that a loop of 100 rows, at 1 a row, runs
+    beside 40. It gets 20 rows at a peak of 60. At 80 it could have 40, and takes 34, which also
+    make three turns.
+    """
+    seconds, loops = offer.seconds + point.price, offer.problem.chunks
+    if not loops:
+        yield Candidate(offer, point.drops, point.counted, seconds, point.spread)
+        return
+    length, fixed, growing, largest, turn = (
+        np.array([getattr(chunks, name) for chunks in loops.values()], float)
+        for name in ("length", "fixed", "growing", "largest", "turn")
+    )
+    beside, row = point.beside + fixed, np.maximum(growing, 1) / length
+    low = max(point.bare, (beside + row).max())
+    rungs = math.log(max((beside + growing).max() / low, 1), _RUNG) + 2
+    peaks = np.append(low * _RUNG ** np.arange(rungs), point.peak)
+    # XLA would unroll a single turn, and merge it with the like ops of another loop.
+    # One byte makes up for the rounding of the offered rows' own scratch.
+    rows = np.clip(np.floor((peaks[:, None] + 1 - beside) / row), 1, np.ceil(length / 2))
+    turns = np.unique(np.ceil(length / rows), axis=0)
+    rows = np.ceil(length / turns)
+    peaks = np.maximum((beside + np.floor(growing * rows / length)).max(axis=1), point.bare)
+    squares = (row * rows * largest * rows / length).max(axis=1)
+    for own, peak, more, square in zip(
+        rows, peaks, turns @ (turn * point.runs), squares, strict=True
+    ):
+        spread = math.sqrt(point.spread**2 + square)
+        sized = dict(zip(loops, own.astype(int).tolist(), strict=True))
+        yield Candidate(offer, point.drops, int(peak) + point.slack, seconds + more, spread, sized)

@@ -1,0 +1,117 @@
+"""Builds the loops beside the ops that they stand for, and points those ops' readers at them."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from ..._analysis.buffers import Key, key
+from ..._analysis.effects import is_stateful
+from ..._analysis.sessions import waited_for
+from ..._analysis.step import Merged, parents_first, walk_back
+from ..._report import progress
+from ..._tensorflow import formulas, graphs
+from ..._tensorflow.host import on_host
+from ..edits import Edits
+from .axes import Rules, operands
+from .loop import ChunkLoop
+from .merging import Chunked
+from .regions import Loop
+from .whole_shapes import WholeShapes
+
+SCOPE = "chunks"
+
+
+class Built:
+    """A function's loops. All are built before any stands in, since one may read another."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Merged, tf.Operation] = {}
+        self.results: dict[Key, tf.Tensor] = {}
+        self._gone: set[tf.Operation] = set()
+
+    def add(self, chunked: Chunked, rows: Mapping[Merged, int]) -> list[tf.Tensor]:
+        """Returns a flag for each loop that might have to run whole.
+
+        It is set where that takes more memory than was planned.
+        """
+        regions, rules, overflows = chunked.regions, chunked.rules, []
+        graph, shapes = regions.loops[0].splits[0].op.graph, WholeShapes(rules, regions.derived)
+        self._gone |= regions.gone
+        with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
+            with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
+                for op in regions.sizers:
+                    with graph.device(op.device):
+                        self.results |= zip(map(key, op.outputs), _sizes(op, shapes), strict=True)
+                for at, (loop, op) in enumerate(zip(regions.loops, chunked.ops, strict=True)):
+                    progress.say(f"building loop {at + 1} of {len(regions.loops)}")
+                    with graph.device(op.device):
+                        built = ChunkLoop(loop, rows[op], rules, shapes)
+                        if built.holds is not True:
+                            scratch = op.chunks.scratch(rows[op])
+                            overflows.append(_overflows(loop, built, scratch, rules, shapes))
+                        results = _call(loop, built)
+                    self.results |= zip(map(key, op.outputs), results, strict=True)
+                    self.calls[op] = results[0].op
+        return overflows
+
+    def stand_in(self, graph: tf.Graph, edits: Edits) -> None:
+        edits.restore_for_derivatives(graph)
+        for (op, index), new in self.results.items():
+            new.set_shape(op.outputs[index].shape)
+            edits.replace(op.outputs[index], new)
+        for op in self._gone:
+            for waiting in graphs.control_readers(op):
+                if not is_stateful(waiting.type):
+                    edits.release(op, waiting)
+
+
+def check_order(ops: Sequence[tf.Operation]) -> None:
+    """Gates and fences follow the planned order, so an edge against it could close a cycle."""
+    place, latest = {op: at for at, op in enumerate(ops)}, dict[tf.Operation, int]()
+    before = {op: waited_for(op) for op in walk_back(ops)}
+    for op in parents_first(ops, before):
+        last = max(map(latest.__getitem__, before[op]), default=-1)
+        if last >= place.get(op, len(ops)):
+            raise RuntimeError(f"{op.name} was planned ahead of {ops[last].name}, which it needs")
+        latest[op] = place.get(op, last)
+
+
+def _overflows(
+    loop: Loop, built: ChunkLoop, scratch: int, rules: Rules, shapes: WholeShapes
+) -> tf.Tensor:
+    made = (tensor for split in loop.splits for tensor in split.op.outputs)
+    largest = max(made, key=rules.sizes.planned.bytes)
+    dims = [shapes.symbols.build(dim) for dim in shapes.made(largest)]
+    with on_host():
+        is_large = tf.reduce_prod(tf.cast(dims, tf.int64)) > scratch // largest.dtype.size
+        return is_large & tf.logical_not(built.holds)
+
+
+def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
+    results = []
+    for tensor, output in zip(operands(op), op.outputs, strict=True):
+        if tensor.shape.rank is None:
+            # It shares a `ShapeN`, and exists whole.
+            results.append(tf.shape(tensor, output.dtype))
+            continue
+        built = [shapes.symbols.build(dim) for dim in shapes.of(tensor)]
+        with on_host():
+            dims = [tf.cast(dim, output.dtype) for dim in built]
+            if op.type in ("Rank", "Size"):
+                count = len(dims) if op.type == "Rank" else math.prod(dims)
+                results.append(tf.cast(count, output.dtype))
+            else:
+                results.append(tf.stack(dims) if dims else tf.zeros([0], output.dtype))
+    return results
+
+
+def _call(loop: Loop, built: ChunkLoop) -> list[tf.Tensor]:
+    """As one call, which a gate can hold back and a replay can copy."""
+    last = loop.splits[-1].op
+    function = tf.function(built.run, autograph=False).get_concrete_function()
+    with (
+        last.graph.control_dependencies(loop.waits),
+        last.graph.name_scope(last.name.rpartition("/")[0] or "loop"),
+    ):
+        return list(function())

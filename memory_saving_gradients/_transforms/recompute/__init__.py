@@ -1,0 +1,1 @@
+"""Recomputation: copies of forward ops, and the gates that hold them back."""
