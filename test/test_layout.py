@@ -46,6 +46,10 @@ def test_a_folder_imports_only_those_below_it():
     assert not [(a, b) for a, b in edges if a != b and LEVEL[a] >= LEVEL[b]]
 
 
+def test_nothing_imports_the_top_module_from_below():
+    assert not [p for p in SOURCES if p[0] not in ORDER[0] and PACKAGE.name in imports(p)]
+
+
 def test_the_planner_and_the_reports_import_no_tensorflow():
     lowest = [parts for parts in SOURCES if parts[0] in ORDER[-1]]
     assert not [name for parts in lowest for name in imports(parts) if "tensorflow" in name]

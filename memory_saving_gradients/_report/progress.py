@@ -17,6 +17,10 @@ class _Line(tqdm):
     monitor_interval = 0  # No thread of its own.
 
 
+# Or tqdm would make a semaphore for sharing its lines between processes.
+_Line.set_lock(threading.RLock())
+
+
 class _Thread(threading.local):
     line: Any = None
 
