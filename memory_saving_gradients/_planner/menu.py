@@ -177,20 +177,22 @@ def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
     if not loops:
         yield Candidate(offer, point.drops, point.counted, seconds, point.spread)
         return
-    length, fixed, growing, largest, turn = (
+    length, offered, fixed, growing, largest, turn, kept = (
         np.array([getattr(chunks, name) for chunks in loops.values()], float)
-        for name in ("length", "fixed", "growing", "largest", "turn")
+        for name in ("length", "rows", "fixed", "growing", "largest", "turn", "kept")
     )
     beside, row = point.beside + fixed, np.maximum(growing, 1) / length
     low = max(point.bare, (beside + row).max())
     rungs = math.log(max((beside + growing).max() / low, 1), _RUNG) + 2
-    peaks = np.append(low * _RUNG ** np.arange(rungs), point.peak)
+    ladder = np.outer(low * _RUNG ** np.arange(rungs), np.ones_like(length))
+    peaks = np.vstack([ladder, point.peak - kept * np.ceil(length / offered)])
     # XLA would unroll a single turn, and merge it with the like ops of another loop.
     # One byte makes up for the rounding of the offered rows' own scratch.
-    rows = np.clip(np.floor((peaks[:, None] + 1 - beside) / row), 1, np.ceil(length / 2))
+    rows = np.clip(np.floor((peaks + 1 - beside) / row), 1, np.ceil(length / 2))
     turns = np.unique(np.ceil(length / rows), axis=0)
     rows = np.ceil(length / turns)
-    peaks = np.maximum((beside + np.floor(growing * rows / length)).max(axis=1), point.bare)
+    used = beside + np.floor(growing * rows / length) + kept * turns
+    peaks = np.maximum(used.max(axis=1), point.bare)
     squares = (row * rows * largest * rows / length).max(axis=1)
     for own, peak, more, square in zip(
         rows, peaks, turns @ (turn * point.runs), squares, strict=True

@@ -39,11 +39,14 @@ class Chunks:
     fixed: int
     turn: float
     """The seconds that each chunk adds: launches, reading the weights again, and adding up."""
+    kept: int = 0
+    """The bytes that each chunk leaves behind beyond its results' own."""
     may_repeat: bool = False
     """Whether nested recomputation may run the whole loop again."""
 
     def scratch(self, rows: int) -> int:
-        return self.fixed + self.growing * rows // self.length
+        turns = math.ceil(self.length / rows)
+        return self.fixed + self.growing * rows // self.length + self.kept * turns
 
     def seconds(self, rows: int) -> float:
         return math.ceil(self.length / rows) * self.turn
@@ -167,7 +170,7 @@ class Problem:
         for op in self.ops:
             held = op.inputs if op.in_place else (*op.inputs, *op.outputs)
             here = (t for t in held if self.ops[self.producer[t]].device == op.device)
-            scratch = op.chunks.scratch(1) if op.chunks else op.scratch
+            scratch = op.chunks.fixed if op.chunks else op.scratch
             peak = max(peak, sum(self.sizes[t] for t in here) + scratch + self.overhead[op.device])
         return peak
 

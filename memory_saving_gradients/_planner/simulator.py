@@ -58,7 +58,7 @@ class Trace:
 
     @property
     def slack(self) -> int:
-        return self.problem.slack if len(self.copied) else 0
+        return self.problem.slack if len(self.copied) or self.problem.chunks else 0
 
     @cached_property
     def spread(self) -> float:

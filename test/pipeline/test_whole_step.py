@@ -172,10 +172,11 @@ def test_a_metric_is_inside_the_budget_and_is_named():
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile("sgd", loss, metrics=["sparse_categorical_accuracy"])
     plain = working_memory(lambda: model.train_on_batch(tokens, tokens))
-    msg.enable(model, memory_budget=0)
+    # So near the floor that the chunks' lists count, and the rounding of one sum.
+    msg.enable(model, memory_budget="2MiB")
     peak = working_memory(lambda: model.train_on_batch(tokens, tokens), runs=5)
     plan = msg.last_plan()
-    assert peak <= plan.peak_bytes < 0.9 * plain
+    assert max(peak, plan.peak_bytes) <= 2 * MIB < 0.1 * plain
     profile = msg.profile(model.train_on_batch, tokens, tokens)
     assert "metric_sparse_categorical_accuracy" in str(plan) + str(profile)
 

@@ -13,7 +13,7 @@ from memory_saving_gradients._planner.problem import Chunks, Op, Problem
 
 def looping(problem, at, growing, turn):
     chunks = Chunks(length=64, rows=8, largest=growing // 2, growing=growing, fixed=500, turn=turn)
-    ops = list(problem.ops)
+    chunks, ops = replace(chunks, kept=8), list(problem.ops)
     ops[at] = replace(ops[at], chunks=chunks, scratch=chunks.scratch(chunks.rows))
     return replace(problem, ops=tuple(ops))
 

@@ -21,6 +21,8 @@ _LAGGING = 2
 _PACKING = 4
 # Chunks are efficient while their launches and sums add at most this share to a loop's time.
 _OVERHEAD = 0.15
+# The allocator rounds each item of a list up to a multiple of this.
+_BLOCK = 256
 # A draw's chunk is a run of numbers for each head and example. This works out their counters.
 _LAUNCHES_OF_A_DRAW = 15
 
@@ -88,7 +90,9 @@ def measure(
     lagging = 0 if is_compiled else largest * (1 if costs.is_gpu(device) else _LAGGING)
     turns = min(_OVERHEAD * work / turn, largest / costs.least_chunk_bytes(device))
     rows = math.ceil(loop.length / max(int(turns), 2))
-    return Chunks(loop.length, rows, largest, growing + drawn + lagging, fixed, turn), work
+    lists = 0 if is_compiled else sum(bool(split.outputs[at]) for split, at in loop.exits)
+    growing += drawn + lagging
+    return Chunks(loop.length, rows, largest, growing, fixed, turn, lists * _BLOCK), work
 
 
 def is_drawn_at_once(draw: tf.Operation) -> bool:
