@@ -4,26 +4,45 @@ This follows Gruslys et al. (2016), with options for each block as in Zhao et al
 memory figures are estimates: the simulator judges each plan that comes out.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .blocks import Block, Option
-from .problem import Drops, Problem
+from .problem import Drops, Ints, Problem
 
 Prices = NDArray[np.float32]
 
 
-class _Move(NamedTuple):
-    """One way to begin at a block: one of its options, or (None) a segment to replay."""
+class Moves:
+    """The ways to begin at each block: each of its options, and then each segment to replay.
 
-    option: Option | None
-    stop: int
-    kept: int
-    peak: int
-    price: float
+    A way is a row of where it stops, the bytes that it keeps, its peak and its price.
+    """
+
+    def __init__(self, problem: Problem, blocks: Sequence[Block]) -> None:
+        self.problem, self.blocks = problem, blocks
+        self.rows = [np.array(list(self._from(start)), float) for start in range(len(blocks))]
+
+    def _from(self, start: int) -> Iterator[tuple[int, int, int, float]]:
+        yield from ((start + 1, o.kept, o.peak, o.price) for o in self.blocks[start].options)
+        leaving = Counter[int]()
+        held = inside = peak = crossing = 0
+        price = 0.0
+        for index, block in enumerate(self.blocks[start:], start):
+            crossing, last = crossing - leaving[index], block.leanest
+            if index > start:
+                kept = inside + last.kept + crossing
+                yield index + 1, kept, max(peak, held + last.peak), price + last.price
+            for tensor, reader in block.exits:
+                crossing += self.problem.sizes[tensor]
+                leaving[reader] += self.problem.sizes[tensor]
+            inside += block.through.kept
+            price += block.through.price
+            peak = max(peak, held + block.trunk.peak)
+            held += block.trunk.kept
 
 
 class Chain:
@@ -34,18 +53,17 @@ class Chain:
     end only, the chain's.
     """
 
-    def __init__(self, problem: Problem, blocks: Sequence[Block], top: int, depth: int) -> None:
-        self._problem, self._blocks, self._depth = problem, blocks, depth
+    def __init__(self, moves: Moves, top: int, depth: int) -> None:
+        self._problem, self._blocks, self._depth = moves.problem, moves.blocks, depth
         # Nested tables have one more axis, and must be coarser to be filled in about a second.
         self._units = 512 if depth == 1 else 160
         self._unit = max(top, 1) / (self._units - 1)
-        self._moves = [self._moves_from(start) for start in range(len(blocks))]
-        self._columns = [
-            [np.array(column) for column in list(zip(*moves, strict=True))[1:]]
-            for moves in self._moves
+        self._moves = [
+            (rows[:, 0].astype(int), self._round(rows[:, 1]), self._round(rows[:, 2]), rows[:, 3])
+            for rows in moves.rows
         ]
         self._tables: dict[int, Prices] = {}
-        self._best: dict[tuple[int, int, int, int], _Move] = {}
+        self._best: dict[tuple[int, int, int, int], int] = {}
         for level in range(1, depth + 1):
             self._fill(level)
 
@@ -58,16 +76,16 @@ class Chain:
     def plan(self, memory: float) -> Drops:
         """The cheapest drops that fit in `memory`, which lies between the least and the top."""
         drops = np.zeros(self._problem.forward, np.int8)
-        pending = [(self._depth, 0, len(self._blocks), self._round(memory))]
+        pending = [(self._depth, 0, len(self._blocks), int(self._round(memory)))]
         while pending:
             level, start, end, units = state = pending.pop()
             if start == end or level == 0:
                 continue
             if state not in self._best:
                 self._best[state] = self._best_move(*state)
-            option, stop, kept, _, _ = self._best[state]
-            if option:
-                self._apply(drops, start, option, level)
+            stop, kept = (int(column[self._best[state]]) for column in self._moves[start][:2])
+            if stop == start + 1:
+                self._apply(drops, start, self._blocks[start].options[self._best[state]], level)
             else:
                 for index in range(start, stop):
                     block = self._blocks[index]
@@ -87,34 +105,9 @@ class Chain:
         side = block.trunk.drops & (drops[block.ops] > 0) if level < self._depth else 0
         drops[block.ops] += option.drops & ~side
 
-    def _round(self, size: float) -> int:
-        return min(max(round(size / self._unit), int(size > 0)), self._units)
-
-    def _moves_from(self, start: int) -> list[_Move]:
-        moves = [
-            _Move(
-                option, start + 1, self._round(option.kept), self._round(option.peak), option.price
-            )
-            for option in self._blocks[start].options
-        ]
-        crossing: list[tuple[int, int]] = []
-        held = inside = peak = 0
-        price = 0.0
-        for index in range(start, len(self._blocks)):
-            block, last = self._blocks[index], self._blocks[index].leanest
-            crossing = [(tensor, reader) for tensor, reader in crossing if reader > index]
-            if index > start:
-                kept = inside + last.kept + sum(self._problem.sizes[t] for t, _ in crossing)
-                top = self._round(max(peak, held + last.peak))
-                if top == self._units and self._depth == 1:
-                    break
-                moves.append(_Move(None, index + 1, self._round(kept), top, price + last.price))
-            crossing += block.exits
-            inside += block.through.kept
-            price += block.through.price
-            peak = max(peak, held + block.trunk.peak)
-            held += block.trunk.kept
-        return moves
+    def _round(self, size: ArrayLike) -> Ints:
+        units = np.maximum(np.rint(np.divide(size, self._unit)), np.greater(size, 0))
+        return np.minimum(units, self._units).astype(np.int64)
 
     def _fill(self, level: int) -> None:
         count, units = len(self._blocks), self._units
@@ -123,22 +116,22 @@ class Chain:
         table = self._tables[level] = np.full((count + 1, len(ends), units), np.inf, np.float32)
         table[ends, range(len(ends))] = 0
         for start in reversed(range(count)):
-            for option, stop, kept, peak, price in self._moves[start]:
-                nested = level > 1 and option is None
+            columns = (column.tolist() for column in self._moves[start])
+            for stop, kept, peak, price in zip(*columns, strict=True):
+                nested = level > 1 and stop > start + 1
                 least = kept if nested else max(kept, peak)
-                own = self._tables[level - 1][start, stop, least:] + price if nested else price
                 if least < units:
+                    own = self._tables[level - 1][start, stop, least:] + price if nested else price
                     rows = slice(0 if outermost else stop, None)
                     best = table[start, rows, least:]
                     np.minimum(best, table[stop, rows, least - kept : units - kept] + own, out=best)
 
-    def _best_move(self, level: int, start: int, end: int, units: int) -> _Move:
+    def _best_move(self, level: int, start: int, end: int, units: int) -> int:
         row = 0 if level == self._depth else end
-
-        moves, (stop, kept, peak, price) = self._moves[start], self._columns[start]
+        stop, kept, peak, price = self._moves[start]
         inner = np.where(peak <= units, 0.0, np.inf)
         if level > 1:
             is_segment = stop > start + 1
             inner[is_segment] = self._tables[level - 1][start, stop[is_segment], units]
         rest = self._tables[level][stop, row, np.maximum(units - kept, 0)]
-        return moves[int(np.where(kept <= units, price + inner + rest, np.inf).argmin())]
+        return int(np.where(kept <= units, price + inner + rest, np.inf).argmin())

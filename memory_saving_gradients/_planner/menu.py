@@ -45,7 +45,7 @@ class Offer(Generic[T]):
 
     @cached_property
     def points(self) -> list[Point]:
-        return search.frontier(self.problem)
+        return search.near_floor(self.problem)
 
     @cached_property
     def lowest(self) -> "Candidate[T]":
@@ -135,8 +135,14 @@ class Menu(Generic[T]):
         found, lowest = self._candidates(offer, offer.points), offer.lowest
         logger.debug("An offer's floor is %d bytes, for %.3g s.", found[0].peak, found[0].seconds)
         yield from found
+        above = search.NEAR * min(point.bare for point in offer.points)
+        yield Lead(offer.seconds, above, partial(self._looser, offer, above))
         peak = max(peak, found[0].peak // _MOST_GAIN_BY_NESTING)
         yield Lead(lowest.seconds, peak, partial(self._nested, offer, found[0].peak))
+
+    def _looser(self, offer: Offer[T], above: float) -> Iterator[Item]:
+        found = self._candidates(offer, search.frontier(offer.problem))
+        return (candidate for candidate in found if candidate.peak >= above)
 
     def _nested(self, offer: Offer[T], floor: int) -> Iterator[Item]:
         """Recomputes ops more than once, and so also the loops that their gradients run again."""

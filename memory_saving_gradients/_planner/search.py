@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from .blocks import Block, find_cuts, make_blocks
-from .chain import Chain
+from .blocks import find_cuts, make_blocks
+from .chain import Chain, Moves
 from .frontier import Frontier, Point
 from .mincut import MinCut
 from .problem import Problem
@@ -22,6 +22,9 @@ _TOLERANCE = 1.02
 # Coarse blocks suit residual networks and transformers; fine ones suit U-Nets and plain stacks.
 _REACHES = (3.0, 0.25)
 _REMEMBERED = 8
+NEAR = 1.25
+# Local search adds little to a graph of more ops, so its looser plans can wait until needed.
+_LARGE = 400
 
 
 def between_checkpoints(problem: Problem) -> Trace:
@@ -34,9 +37,14 @@ def between_checkpoints(problem: Problem) -> Trace:
     return traces[traces[0].peak > traces[1].peak * _TOLERANCE]
 
 
+def near_floor(problem: Problem) -> list[Point]:
+    """The best plans by rising peak. A large graph's are searched only up to `NEAR` its floor."""
+    return _searched(problem).frontier.points
+
+
 def frontier(problem: Problem, is_nested: bool = False) -> list[Point]:
-    """The best plans by rising peak. Nested ones are added only below the floor of the others."""
-    return (_nested(problem) if is_nested else _searched(problem).frontier).points
+    """All the best plans. Or those near the floor, and nested ones below it."""
+    return _extended(problem, is_nested).points
 
 
 def nearly_lowest(points: Sequence[Point]) -> Point:
@@ -55,10 +63,10 @@ def _searched(problem: Problem) -> "_Search":
 
 
 @lru_cache(_REMEMBERED)
-def _nested(problem: Problem) -> Frontier:
+def _extended(problem: Problem, is_nested: bool) -> Frontier:
     search = copy.copy(_searched(problem))
     search.frontier = search.frontier.copy()
-    search.nest()
+    search.nest() if is_nested else search.complete()
     return search.frontier
 
 
@@ -73,21 +81,25 @@ class _Search:
         size = max(len(problem.ops), 1)
         self._effort = max(8, 50_000 // size)
         polish = min(4_000_000 // size**2, most_polish)
-        self._blockings: list[list[Block]] = []
+        self._blockings: list[Moves] = []
+        self._put_off: list[tuple[Chain, float]] = []
         # A few free ops have only so many plans.
         polish = min(polish, 2 << min(int((problem.most > problem.least).sum()), 10))
         top = int(self.frontier.play(problem.least).memory.sum(axis=0).max(initial=0))
         if not problem.most.any():
             return
         for cuts in {tuple(find_cuts(problem, reach)): None for reach in _REACHES}:
-            blocks = make_blocks(problem, list(cuts), self.frontier.play)
+            blocks = Moves(problem, make_blocks(problem, list(cuts), self.frontier.play))
             self._blockings.append(blocks)
             self._seed(blocks, top, depth=1, samples=int(np.clip(polish // 2, 36, 160)))
             # Again with finer units, which matter where checkpoints are small beside the top.
-            self._seed(blocks, min(top, self._lowest_total() * 5 // 4), depth=1, samples=6)
+            self._seed(blocks, min(top, int(NEAR * self._lowest_total())), depth=1, samples=6)
         self.frontier.descend(1, self._effort)
         self.frontier.widen(polish)
         self.frontier.trade(polish)
+
+    def complete(self) -> None:
+        list(self.frontier.play_new(chain.plan(memory) for chain, memory in self._put_off))
 
     def nest(self) -> None:
         """Adds plans that go below the floor of one pass by recomputing ops more than once."""
@@ -101,9 +113,12 @@ class _Search:
         lowest = simulate(self._problem, self.frontier.points[0].drops)
         return int(lowest.memory.sum(axis=0).max(initial=0))
 
-    def _seed(self, blocks: list[Block], top: int, depth: int, samples: int) -> None:
+    def _seed(self, blocks: Moves, top: int, depth: int, samples: int) -> None:
         """Plays the chain's plans from its least memory to `top`."""
-        chain = Chain(self._problem, blocks, top, depth)
+        chain = Chain(blocks, top, depth)
         if (least := chain.least_memory) is not None:
             levels = np.geomspace(max(least, 1), max(top, 1), samples)
+            if depth == 1 and len(self._problem.ops) > _LARGE:
+                self._put_off += [(chain, memory) for memory in levels[levels > NEAR * least]]
+                levels = levels[levels <= NEAR * least]
             list(self.frontier.play_new(chain.plan(memory) for memory in levels))
