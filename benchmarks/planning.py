@@ -1,4 +1,4 @@
-"""What planning costs. Each figure is taken in a process of its own, in processor seconds."""
+"""What planning costs. Each run has a process of its own, and counts processor seconds."""
 
 import multiprocessing
 import time
@@ -26,7 +26,8 @@ def planning(_: int) -> Iterator[Row]:
 
 
 def _row(work: str, seconds: Callable[[int, bool], float], blocks: int) -> Row:
-    return _cells(work, *(_alone(seconds, blocks, is_ours) for is_ours in (False, True)))
+    rounds = [[_alone(seconds, blocks, is_ours) for is_ours in (False, True)] for _ in range(2)]
+    return _cells(work, *np.min(rounds, axis=0).tolist())
 
 
 def _cells(work: str, base: float, ours: float) -> Row:

@@ -1,6 +1,8 @@
 """Holds gradient calls until their function has all its ops, and then plans it as a whole."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -129,13 +131,25 @@ def _is_apart(calls: Sequence[Call]) -> bool:
     return bool(is_unordered) or any(call.is_replicated for call in calls)
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Each full pass of the collector walks the whole graph, which took an eighth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def _finish(pending: list[Call], made: functions.Made) -> None:
     every, graph = list(pending), pending[0].call.graph
     pending.clear()
     promise(None)
     if whole_step.is_draft(made):
         return
-    with control_flow.compiling(graph, every[0].is_compiled), progress.showing():
+    with control_flow.compiling(graph, every[0].is_compiled), progress.showing(), _no_collection():
         live = whole_step.live_ops(graph)
         running = [c for c in every if any(tensor.op in live for tensor in c.call.results)] or every
         outer = whole_step.outermost([call.call for call in running])

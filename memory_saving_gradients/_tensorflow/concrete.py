@@ -1,4 +1,4 @@
-"""Lets a region swap the traced functions that it calls."""
+"""Traced functions: swapping one for another, and calling one on other captures."""
 
 import contextlib
 import threading
@@ -50,6 +50,11 @@ def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -
 
 
 _calls = Shared(lambda undo: wrap(undo, concrete_function.ConcreteFunction, "_call_flat", _call))
+
+
+def call_on(function: Any, captures: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a function of no arguments, on other tensors than those that it captured."""
+    return list(function._call_flat([], captures))
 
 
 def result_count(function: Any) -> int:

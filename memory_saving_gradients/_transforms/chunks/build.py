@@ -1,7 +1,8 @@
 """Builds the loops beside the ops that they stand for, and points those ops' readers at them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -10,7 +11,7 @@ from ..._analysis.effects import is_stateful
 from ..._analysis.sessions import waited_for
 from ..._analysis.step import Merged, parents_first, walk_back
 from ..._report import progress
-from ..._tensorflow import formulas, graphs
+from ..._tensorflow import concrete, formulas, graphs
 from ..._tensorflow.host import on_host
 from ..edits import Edits
 from .axes import Rules, operands
@@ -21,6 +22,9 @@ from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
 
+# By a loop's form: its function, and the tensors that it was first given.
+Traced = dict[Hashable, tuple[Any, list[Key]]]
+
 
 class Built:
     """A function's loops. All are built before any stands in, since one may read another."""
@@ -29,6 +33,7 @@ class Built:
         self.calls: dict[Merged, tf.Operation] = {}
         self.results: dict[Key, tf.Tensor] = {}
         self._gone: set[tf.Operation] = set()
+        self._traced: Traced = {}
 
     def add(self, chunked: Chunked, rows: Mapping[Merged, int]) -> list[tf.Tensor]:
         """Returns a flag for each loop that might have to run whole.
@@ -50,7 +55,7 @@ class Built:
                         if built.holds is not True:
                             scratch = op.chunks.scratch(rows[op])
                             overflows.append(_overflows(loop, built, scratch, rules, shapes))
-                        results = _call(loop, built)
+                        results = _call(loop, built, self._traced)
                     self.results |= zip(map(key, op.outputs), results, strict=True)
                     self.calls[op] = results[0].op
         return overflows
@@ -106,12 +111,19 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
     return results
 
 
-def _call(loop: Loop, built: ChunkLoop) -> list[tf.Tensor]:
-    """As one call, which a gate can hold back and a replay can copy."""
-    last = loop.splits[-1].op
-    function = tf.function(built.run, autograph=False).get_concrete_function()
+def _call(loop: Loop, built: ChunkLoop, traced: Traced) -> list[tf.Tensor]:
+    """As one call, which a gate can hold back and a replay can copy.
+
+    A model's blocks are mostly alike. Their loops share a function, which is traced only once.
+    """
+    last, (form, given) = loop.splits[-1].op, built.form()
+    if form not in traced:
+        function = tf.function(built.run, autograph=False).get_concrete_function()
+        traced[form] = function, list(map(key, given))
+    function, first = traced[form]
+    own = dict(zip(first, given, strict=True))
     with (
         last.graph.control_dependencies(loop.waits),
         last.graph.name_scope(last.name.rpartition("/")[0] or "loop"),
     ):
-        return list(function())
+        return concrete.call_on(function, [own[key(t)] for t in function.captured_inputs])

@@ -1,6 +1,6 @@
 """Builds one loop over chunks, as a function of what enters it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -57,6 +57,39 @@ class ChunkLoop:
             for t, axis in (*merged, *drawn, *exits)
             if axis
         }
+
+    def form(self) -> tuple[Hashable, list[tf.Tensor]]:
+        """All that `run` depends on, with each op as a number. And every tensor that it may read.
+
+        Two loops of one form compute the same of those tensors.
+        """
+        loop, numbers, given = self._loop, dict[tf.Operation, int](), list[tf.Tensor]()
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, tf.Operation):
+                return "op", numbers.setdefault(part, len(numbers))
+            if isinstance(part, tf.Tensor):
+                given.append(part)
+                shape = None if part.shape.rank is None else tuple(part.shape)
+                return plain(key(part)), part.dtype, shape
+            return tuple(map(plain, part)) if isinstance(part, list | tuple) else part
+
+        def way(split: Split) -> list[Any]:
+            op = split.op
+            counted = counted_value(op) is not None and _running_axes(op)
+            is_thin = op.type == "MatMul" and self._is_thin(split)
+            return [graphs.signature(op), counted, is_thin, self._rules.sizes.keeps_dimensions(op)]
+
+        def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
+            source = self._turned.get(key(tensor), tensor)
+            value = _is_short(source) and graphs.signature(source.op)
+            is_plain = axis and self._rules.is_plain(tensor, axis)
+            return [tensor, axis, source, value, source.op.type in op_types.SOURCES, is_plain]
+
+        ops = [(split, operands(split.op), split.op.outputs, way(split)) for split in loop.splits]
+        entries = [entry(*place) for place in loop.entries]
+        sizes = [[*table.items()] for table in (self._dims, self._cuts, self._around)]
+        return plain([ops, entries, loop.exits, sizes, self.holds, self._length, self._most]), given
 
     def run(self) -> list[tf.Tensor]:
         """The exits, whole."""
@@ -282,11 +315,15 @@ def _running_axes(op: tf.Operation) -> list[int] | None:
 def _here(tensor: tf.Tensor) -> tf.Tensor:
     """Constants are made again, so that shapes can still be inferred from them."""
     graph = tf.compat.v1.get_default_graph()
-    is_short = (
-        tensor.op.type == "Const" and tensor.shape.rank <= 1 and tensor.shape.num_elements() <= 16
-    )
+    is_short = _is_short(tensor)
     return (
         copy_op(tensor.op, [], graph, "constant").outputs[0] if is_short else graph.capture(tensor)
+    )
+
+
+def _is_short(tensor: tf.Tensor) -> bool:
+    return (
+        tensor.op.type == "Const" and tensor.shape.rank <= 1 and tensor.shape.num_elements() <= 16
     )
 
 
