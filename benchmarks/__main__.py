@@ -27,6 +27,8 @@ SUITES = {
     "chunks-llm": "long_context.keras_hub_models",
     "llama": "long_context.llama",
     "length": "long_context.length",
+    "evaluation": "evaluation.evaluation",
+    "llama-evaluation": "evaluation.llama",
     "planning": "planning.planning",
     "gpu": "gpu.gpu",
     "gpu-audit": "gpu.audit",

@@ -26,7 +26,7 @@ class Candidate:
     name: str
     step: Callable[[], Any]
     build_seconds: float
-    """Processor time of the call that builds the backward graph."""
+    """Processor time from the loss to the finished function, planning included."""
     peak: int
     estimate: int | None
 
@@ -35,20 +35,20 @@ def traced(
     name: str, work: Workload, loss: Callable[..., Any], gradients: Callable[..., Any]
 ) -> Candidate:
     print(f"  {name}", file=sys.stderr, flush=True)
-    seconds, before = [], msg.last_plan()
+    starts, before = [], msg.last_plan()
 
     @tf.function(autograph=False, input_signature=work.signature)
     def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
         value = loss(inputs, labels)
-        start = time.thread_time()
-        result = gradients(value, work.model.trainable_variables)
-        seconds.append(time.thread_time() - start)
-        return result
+        starts.append(time.thread_time())
+        return gradients(value, work.model.trainable_variables)
 
+    step.get_concrete_function(work.inputs, work.labels)
+    seconds = time.thread_time() - starts[0]
     peak = measure.working_memory(lambda: step(work.inputs, work.labels))
     plan = msg.last_plan()
     estimate = plan.peak_bytes if plan and plan is not before else None
-    return Candidate(name, lambda: step(work.inputs, work.labels), seconds[0], peak, estimate)
+    return Candidate(name, lambda: step(work.inputs, work.labels), seconds, peak, estimate)
 
 
 def measured(name: str, step: Callable[[], Any]) -> Candidate:

@@ -14,8 +14,8 @@ import tuning
 
 import memory_saving_gradients as msg
 
-# Only training is rewritten, so `evaluate` would need the whole logits and attention scores.
-SCORED_LENGTH = 256
+# The loss is taken over about so many tokens, in windows as long as those of training.
+SCORED_TOKENS = 2048
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -72,7 +72,8 @@ def fine_tune(options: argparse.Namespace) -> None:
     msg.enable(model, device_memory=options.device_memory)
     folder = tuning.output_folder(options.output, "tuned-llama", ["config.json"])
 
-    scored = features(*tuning.scored_windows(ids, min(length, SCORED_LENGTH)))
+    count = max(SCORED_TOKENS // length, 1)
+    scored = features(*(part[:count] for part in tuning.scored_windows(ids, length)))
 
     def loss() -> float:
         return float(model.evaluate(*scored[:2], 1, verbose=0, return_dict=True)["loss"])

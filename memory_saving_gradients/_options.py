@@ -1,11 +1,13 @@
 """The options that every way in shares, parsed and checked once."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
+from ._report.plan import Plan
 from .policies import Policy
 
 STRATEGIES = ("auto", "collection", "memory", "speed")
@@ -15,7 +17,7 @@ DeviceMemory: TypeAlias = int | str | None
 MemoryBudget: TypeAlias = float | str | None
 ShapeHints: TypeAlias = Mapping[Any, Iterable[int]] | Sequence[tuple[Any, Iterable[int]]] | None
 
-_LEAST_BYTES = 1024
+_LEAST_BYTES, _SMALL_CARD = 1024, 2**32
 _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(%|b|[kmgt]i?b?)?")
 
 
@@ -42,6 +44,23 @@ UNLIMITED = Checked(stretch=1e9)
 
 
 @dataclass(frozen=True)
+class Owner:
+    """What is known where the library itself runs the step, as under `fit`."""
+
+    on_plan: Callable[[Plan], None]
+    held: Callable[[str], int]
+    """The bytes on a device, the batch aside, whether the step touches them or not."""
+    work: str
+    """What the step is for, as a noun."""
+    is_following: bool
+    """Whether it plans again when its inputs outgrow the hints."""
+    stretch: float | None = None
+    """The planner takes limits to be this many times as high. None until a step is measured."""
+    ceiling: int = 0
+    """A peak to stay under, where no limit is named."""
+
+
+@dataclass(frozen=True)
 class Options:
     checkpoints: str | tuple[Any, ...] = "auto"
     budget: Budget | None = None
@@ -52,8 +71,7 @@ class Options:
     chunking: bool | None = None
     is_training: bool = False
     """Whether training may be under way, so that a budget which cannot be met only warns."""
-    is_followed: bool = False
-    """Whether the caller plans again when its inputs outgrow the hints."""
+    owner: Owner | None = None
     checked: Checked | None = None
     said: set[str] = field(default_factory=set, compare=False)
     """The warnings given so far. A model's traces and replicas all share one set."""
@@ -61,6 +79,12 @@ class Options:
     @property
     def has_limit(self) -> bool:
         return self.budget is not None or self.device_memory is not None
+
+    @property
+    def stretch(self) -> float | None:
+        """As XLA's compiler or a measured step has shown it to be."""
+        known = self.checked or self.owner
+        return known.stretch if known else None
 
     @property
     def is_plain(self) -> bool:
@@ -73,6 +97,13 @@ class Options:
         """Whether there is a limit that a step could pass. Shares of 0 and 1 only choose a plan."""
         is_choice = not self.budget or (self.budget.is_share and self.budget.amount in (0, 1))
         return self.device_memory is not None or not is_choice
+
+    @property
+    def room(self) -> float:
+        """The least size in bytes that is named. "auto" counts as a small card."""
+        total = _SMALL_CARD if isinstance(self.device_memory, str) else self.device_memory
+        budget = self.budget.amount if self.budget and not self.budget.is_share else None
+        return min(filter(None, (total, budget)), default=math.inf)
 
     @property
     def may_grow(self) -> bool:

@@ -60,3 +60,11 @@ def mirrored():
     import tensorflow as tf
 
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+@pytest.fixture
+def empty_device(monkeypatch):
+    """Under `device_memory`, what earlier tests have left on the device would count."""
+    from memory_saving_gradients._tensorflow import cards
+
+    monkeypatch.setattr(cards, "counts", lambda _: None)

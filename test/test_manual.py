@@ -34,6 +34,7 @@ def names(tmp_path, monkeypatch, mirrored):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES[1:] if python_blocks(p)], ids=lambda page: page.stem
 )
+@pytest.mark.usefixtures("empty_device")
 def test_the_python_of_a_page_runs_and_rewrites(page, names):
     before = msg.last_plan()
     run(page, python_blocks(page)[page == START :], names)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from .._tensorflow import functions, graphs, op_types
+from .._tensorflow import graphs, op_types
 from . import contents, costs, effects
-from .shapes import ASSUMED_LENGTH, Shapes
-from .step import inputs_first
+from .contents import bodies_of
+from .shapes import Shapes
+from .trips import trips
 
 # Attributes that opening a loop leaves: on a write to a list, its spacing, and on a stock list or
 # optional, that nothing reads it any more.
@@ -45,63 +46,6 @@ class Spacing(NamedTuple):
 EACH = Spacing()
 
 
-def passed_on(tensor: tf.Tensor) -> tf.Tensor:
-    while tensor.op.type == "Identity":
-        tensor = tensor.op.inputs[0]
-    return tensor
-
-
-def bodies_of(op: tf.Operation) -> list[tf.Graph]:
-    """For reading only: other ops may share them."""
-    names = [op.get_attr("body").name] if op.type in op_types.LOOPS else contents.callees(op)
-    return [functions.function_graph(op.graph, name) for name in names]
-
-
-def is_invariant(body: tf.Graph, index: int) -> bool:
-    tensor = body.inputs[index]
-    return tensor.dtype == tf.resource or passed_on(body.outputs[index]) is tensor
-
-
-def inner_shapes(op: tf.Operation, body: tf.Graph, shapes: Shapes) -> Shapes:
-    if (op, body) not in shapes.inner:
-        outer = op.inputs[1:] if op.type in op_types.BRANCHES else op.inputs
-        hints = {
-            inner.name: shapes.of(tensor)
-            for inner, tensor in zip(body.inputs, outer, strict=False)
-            if tensor.op in shapes
-            and effects.is_data(tensor.dtype)
-            and not inner.shape.is_fully_defined()
-            and inner.shape.is_compatible_with(shapes.of(tensor))
-        }
-        ops = inputs_first(body.get_operations(), lambda tensor: True)
-        shapes.inner[op, body] = Shapes(ops, hints, shapes.batch)
-    return shapes.inner[op, body]
-
-
-def most_trips(loop: tf.Operation, shapes: Shapes) -> int | None:
-    """The least of the numbers that a loop's condition counts up to, if it has any."""
-    condition = functions.function_graph(loop.graph, loop.get_attr("cond").name)
-    outer = {inner.op: tensor for inner, tensor in zip(condition.inputs, loop.inputs, strict=False)}
-    bounds = [op.inputs[1] for op in condition.get_operations() if op.type == "Less"]
-    given = [outer.get(bound.op, bound) for bound in bounds if bound.dtype.is_integer]
-    limits = [
-        # A gradient's loop counts up to the forward loop's own counter.
-        most_trips(bound.op, shapes) if _is_counter(bound) else shapes.value(bound)
-        for bound in given
-        if bound.shape.rank == 0
-    ]
-    return min((int(limit) for limit in limits if limit is not None and limit >= 0), default=None)
-
-
-def _is_counter(tensor: tf.Tensor) -> bool:
-    return tensor.op.type in op_types.LOOPS and not tensor.value_index
-
-
-def trips(op: tf.Operation, shapes: Shapes) -> int:
-    count = most_trips(op, shapes) if op.type in op_types.LOOPS else 1
-    return ASSUMED_LENGTH if count is None else count
-
-
 def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes) -> int:
     """What keeping these tensors of a body costs, with the lists of the loops that make any."""
     bases = {(t.op, t.value_index): t for t in map(effects.viewed, tensors)}.values()
@@ -114,7 +58,7 @@ def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> in
     """What an op keeps for its gradient, in lists and optionals, which have no shape."""
     count, sizes = trips(op, shapes), []
     for body in bodies_of(op):
-        inner, ops = inner_shapes(op, body, shapes), body.get_operations()
+        inner, ops = shapes.inside(op, body), body.get_operations()
         kept = [
             inner_op.inputs[-1]
             for inner_op in ops
@@ -134,7 +78,7 @@ def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
     """What a loop or a branch holds only while it runs."""
     sizes = [0]
     for body in bodies_of(op):
-        inner, ops = inner_shapes(op, body, shapes), body.get_operations()
+        inner, ops = shapes.inside(op, body), body.get_operations()
         made = [t for o in ops if o.type not in op_types.SOURCES for t in o.outputs]
         nested = [o for o in ops if o.type in op_types.LOOPS | op_types.BRANCHES]
         sizes.append(
@@ -159,7 +103,7 @@ def seconds(op: tf.Operation, shapes: Shapes) -> float:
         return costs.seconds(op, shapes)
     times = [0.0]
     for body in bodies_of(op):
-        inner = inner_shapes(op, body, shapes)
+        inner = shapes.inside(op, body)
         ops = (o for o in body.get_operations() if o.type not in op_types.SOURCES | op_types.VIEWS)
         times.append(sum(seconds(o, inner) for o in ops))
     return trips(op, shapes) * max(times)

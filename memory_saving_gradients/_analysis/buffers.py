@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
-from . import bodies, effects
+from . import contents, effects
 from .constants import folded_ops
 from .fusion import Fusion
 from .shapes import Shapes
@@ -46,9 +46,9 @@ class Buffers:
             ):
                 self._bases[op] = source
             elif op.type not in op_types.SOURCES and op not in folded:
-                (body,) = bodies.bodies_of(op) if op.type in op_types.LOOPS else (None,)
+                (body,) = contents.bodies_of(op) if op.type in op_types.LOOPS else (None,)
                 for index, tensor in enumerate(op.outputs):
-                    if body and bodies.is_invariant(body, index):
+                    if body and contents.is_invariant(body, index):
                         self.passed[op, index] = self.base(op.inputs[index])
                     else:
                         self.sizes[key(tensor)] = self._allocated(tensor)

@@ -15,6 +15,23 @@ def callees(op: tf.Operation) -> list[str]:
     return functions.functions_used(op) if op.type in OPAQUE else []
 
 
+def passed_on(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def bodies_of(op: tf.Operation) -> list[tf.Graph]:
+    """For reading only: other ops may share them."""
+    names = [op.get_attr("body").name] if op.type in op_types.LOOPS else callees(op)
+    return [functions.function_graph(op.graph, name) for name in names]
+
+
+def is_invariant(body: tf.Graph, index: int) -> bool:
+    tensor = body.inputs[index]
+    return tensor.dtype == tf.resource or passed_on(body.outputs[index]) is tensor
+
+
 def graphs_inside(ops: Iterable[tf.Operation]) -> dict[str, tf.Graph]:
     """The functions that the ops run, however deeply, by name."""
     bodies: dict[str, tf.Graph] = {}

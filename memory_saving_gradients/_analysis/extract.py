@@ -16,6 +16,7 @@ from .buffers import Buffers, Key, key
 from .checkpoints import Selection
 from .contents import OPAQUE, kinds_inside
 from .fusion import Fusion
+from .guesses import find_guesses
 from .layouts import Layouts
 from .scratch import scratch_bytes
 from .shapes import Shapes
@@ -84,8 +85,9 @@ class Extraction:
 
 
 def spared_bytes(extraction: Extraction) -> int:
-    """What the plain step would keep in the loops of nested functions, which are open already."""
-    return sum(
+    """What the plain step would keep and this graph does not, as in nested functions' loops."""
+    around = extraction.step.surroundings
+    return (around.spared if around else 0) + sum(
         bodies.hidden_bytes(op, extraction.shapes, as_stock=True) - size
         for op, size in extraction.hidden.items()
         if graphs.has_attribute(op, bodies.EARLY)
@@ -103,6 +105,7 @@ class Reading:
         self._hidden = {op: bodies.hidden_bytes(op, shapes) for op in self._inside}
         self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
+        self._weights = {op.inputs[0].op for op in asked if op.type in op_types.READS}
         self.warnings: list[str] = []
         self.verdicts = ask_policy(options.policy, asked, self.warnings.append)
         self._is_compiled = control_flow.compiled_by_xla(step.graph)
@@ -115,6 +118,7 @@ class Reading:
         self._devices: dict[str, int] = {}
         self._described: dict[tuple[tf.Operation, bool], Op] = {}
         self.plain = self.extract(step)
+        self.guesses = find_guesses(step, shapes, self._hidden)
 
     def extract(self, step: Step) -> Extraction:
         """Of the step itself, or of one in which some of its ops are merged."""
@@ -188,6 +192,11 @@ class Reading:
         verdict = self.verdicts.get(op)
         is_turned = op in self._layouts.turned
         scratch, workspace = scratch_bytes(op, self.shapes, self._is_compiled, is_turned)
+        if op.type.startswith(op_types.WRITES) and self._weights.isdisjoint(
+            t.op for t in op.inputs
+        ):
+            # No gradient op holds the old value of an optimizer's state, so that is not copied.
+            scratch = workspace = 0
         scratch += self._layouts.transposed_bytes(op)
         spared = self._fusion.spared_seconds(op) if self._fusion else 0
         return Op(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
+from .._options import Options
+from .._tensorflow import cards, graphs, op_types
 from . import costs
 from .constants import held_constants, static_bytes
 from .shapes import Shapes
@@ -21,13 +22,15 @@ class Resident:
     """The others: mostly the optimizer's."""
     inputs: int = 0
     """With the constants that TensorFlow folds."""
+    other: int = 0
+    """What the device holds that the step does not touch."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.state + self.inputs
+        return self.weights + self.state + self.inputs + self.other
 
 
-def resident(step: Step, shapes: Shapes) -> dict[str, Resident]:
+def resident(step: Step, shapes: Shapes, options: Options) -> dict[str, Resident]:
     """By device. Counts handles and not reads, which a lookup lacks and a loop hides."""
     graph, calls = step.graph, set(step.shadows.calls.values())
     read = ancestry([*step.losses, *(tensor for call in calls for tensor in call.inputs)], False)
@@ -43,12 +46,16 @@ def resident(step: Step, shapes: Shapes) -> dict[str, Resident]:
             size = shapes.bytes(tensor) if op in shapes else static_bytes(tensor)
         if not is_variable:
             device.inputs += size
-        elif op in read:
+        elif op in read or step.is_forward_only:
             device.weights += size
         else:
             device.state += size
     for tensor in held_constants(step):
         devices[costs.device_name(tensor.op.device)].inputs += static_bytes(tensor)
+    for name, device in devices.items():
+        if options.device_memory is not None and device.weights + device.state:
+            held = options.owner.held(name) + device.inputs if options.owner else cards.in_use(name)
+            device.other = max(held - device.total, 0)
     return dict(devices)
 
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 from .._tensorflow import cards, graphs, op_types, runtime
 from .._tensorflow.loops import written_handles
 from . import gpu_kernels
-from .bodies import bodies_of, inner_shapes, is_invariant, running_bytes
+from .bodies import running_bytes
+from .contents import bodies_of, is_invariant
 from .costs import is_gpu
 from .shapes import Shapes
 
@@ -75,7 +76,7 @@ def scratch_bytes(
 
 def _running(op: tf.Operation, shapes: Shapes) -> int:
     """A body's own tensors, and the scratch space of its hungriest kernel."""
-    inner = [(body, inner_shapes(op, body, shapes)) for body in bodies_of(op)]
+    inner = [(body, shapes.inside(op, body)) for body in bodies_of(op)]
     kernels = (scratch_bytes(o, sizes)[0] for body, sizes in inner for o in body.get_operations())
     # A gradient writes zeros over the list that it is given, which is then there twice.
     given = [

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
-from . import contents, effects
+from . import contents, data_sizes, effects
 from .step import Step, inputs_first
 
 Shape = tuple[int, ...]
@@ -17,6 +17,8 @@ _ASSUMED_BATCH = 32
 ASSUMED_LENGTH = 128
 # Activations of this size dwarf any scratch space, as they do in a step that does not fit.
 _AMPLE_BYTES = 2**30
+# Under a limit they take no more of it than this, so that the guess refuses no step.
+_SHARE_OF_ROOM = 1 / 8
 # Few kernels take more.
 _HIGHEST_RANK = 8
 _NOT_REPLAYED = contents.OPAQUE | op_types.V1_CONTROL_FLOW
@@ -63,19 +65,28 @@ def ops_of(step: Step) -> list[tf.Operation]:
     return [*earlier, *step.forward, *step.backward]
 
 
-def infer_shapes(step: Step, hints: dict[str, Shape], may_grow: bool) -> "Shapes":
-    """With `may_grow`, an unknown batch is taken to be large enough that activations dominate.
+def infer_shapes(step: Step, hints: dict[str, Shape], room: float) -> "Shapes":
+    return assumed_shapes(ops_of(step), step.forward, hints, room)
+
+
+def assumed_shapes(
+    ops: Sequence[tf.Operation],
+    forward: Sequence[tf.Operation],
+    hints: dict[str, Shape],
+    room: float,
+) -> "Shapes":
+    """An unknown batch is taken to be large enough that activations dominate, as `room` allows.
 
     That is why the user is here, and at a small batch the planner could find nothing to save.
     """
-    ops = ops_of(step)
     shapes = Shapes(ops, hints, _ASSUMED_BATCH)
-    if not may_grow or hints or not shapes.assumed:
+    if hints or not shapes.assumed:
         return shapes
-    tensors = [t for op in step.forward for t in op.outputs]
+    tensors = [t for op in forward for t in op.outputs]
     growing = sum(shapes.bytes(t) for t in tensors if not t.shape.is_fully_defined())
     weights = sum(shapes.bytes(t) for t in tensors if t.op.type in op_types.SOURCES)
-    doublings = math.log2(max(_AMPLE_BYTES, 64 * weights) / max(growing, 1))
+    ample = min(max(_AMPLE_BYTES, 64 * weights), room * _SHARE_OF_ROOM)
+    doublings = math.log2(ample / max(growing, 1))
     batch = _ASSUMED_BATCH << min(max(int(doublings), 0), 8)
     return shapes if batch == _ASSUMED_BATCH else Shapes(ops, hints, batch)
 
@@ -88,11 +99,14 @@ class Shapes:
         self._batch = batch
         self.assumed: dict[str, Shape] = {}
         """The sizes that the graph does not fix and that the others follow from."""
-        self.inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
-        """Those of the bodies that have been looked into."""
+        self._inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
         self._lengths: dict[tuple[tf.Operation, int], int] = {}
         self.guessed: set[tf.Operation] = set()
         """The ops with a size that does not follow from those, as when it depends on the data."""
+        self.bounded: set[tf.Operation] = set()
+        """Those of them whose sizes are taken at their largest."""
+        self.doubted: list[tf.Tensor] = []
+        """The others' outputs, which may be larger."""
         self._hints = hints
         self._shapes: dict[tf.Operation, list[Shape]] = {}
         self._scratch = tf.Graph()
@@ -118,6 +132,25 @@ class Shapes:
 
     def of_other(self, ops: Sequence[tf.Operation], hints: dict[str, Shape]) -> "Shapes":
         return Shapes(ops, hints, self._batch)
+
+    def inside(self, op: tf.Operation, body: tf.Graph) -> "Shapes":
+        """Those of a loop's body, a branch or a called function."""
+        if (op, body) not in self._inner:
+            outer = op.inputs[1:] if op.type in op_types.BRANCHES else op.inputs
+            hints = {
+                inner.name: self.of(tensor)
+                for inner, tensor in zip(body.inputs, outer, strict=False)
+                if tensor.op in self
+                and effects.is_data(tensor.dtype)
+                and not inner.shape.is_fully_defined()
+                and inner.shape.is_compatible_with(self.of(tensor))
+            }
+            ops = inputs_first(body.get_operations(), lambda tensor: True)
+            self._inner[op, body] = Shapes(ops, hints, self.batch)
+        return self._inner[op, body]
+
+    def is_hinted(self, name: str) -> bool:
+        return name in self._hints
 
     def __contains__(self, op: tf.Operation) -> bool:
         return op in self._shapes
@@ -184,7 +217,9 @@ class Shapes:
             return hint
         if hint is None and (followed := self._follow(tensor, partial)) is not None:
             return followed
-        shape = self._guess(op, partial) if hint is None else hint
+        if hint is None and (most := self._largest(tensor, partial)) is not None:
+            return most
+        shape = hint if hint is not None else self._guess(tensor, partial)
         # Data enters a step through placeholders, iterators, queues and optionals, which
         # tf.distribute unpacks in a cond.
         is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
@@ -192,7 +227,28 @@ class Shapes:
             self.assumed[tensor.name] = shape
         else:
             self.guessed.add(op)
+            self.doubted += [] if op.type.startswith("FusedBatchNorm") else [tensor]
         return shape
+
+    def _largest(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
+        """Of a size that depends on the data, or that comes out of a branch or a call."""
+        op = tensor.op
+        if op.type not in op_types.BRANCHES | op_types.CALLS:
+            if (most := data_sizes.bound(tensor, partial, self.of)) is not None:
+                self.guessed.add(op)
+                self.bounded.add(op)
+            return most
+        sides = [(self.inside(op, body), body.outputs) for body in contents.bodies_of(op)]
+        # Such a side takes a tensor out of an optional, or from an iterator.
+        if not all(side.is_hinted(name) for side, _ in sides for name in side.assumed):
+            return None
+        shapes = {side.of(outputs[tensor.value_index]) for side, outputs in sides}
+        is_doubted = any(side.doubted for side, _ in sides)
+        self.doubted += [tensor] * is_doubted
+        if len(shapes) > 1 or any(side.guessed for side, _ in sides):
+            self.guessed.add(op)
+            self.bounded.update([] if is_doubted else [op])
+        return max(filter(partial.is_compatible_with, shapes), key=math.prod, default=None)
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
         is_call = op.type in _NOT_REPLAYED or graphs.op_definition(op.type) is None
@@ -238,6 +294,9 @@ class Shapes:
             return (*ids, *rows) if rows.is_fully_defined() else None
         if op.type in op_types.LOOPS:
             if partial.is_compatible_with(start := self.of(op.inputs[tensor.value_index])):
+                (body,) = contents.bodies_of(op)
+                is_growing = self.inside(op, body).of(body.outputs[tensor.value_index]) > start
+                self.doubted += [tensor] * is_growing
                 return start
         elif op.type == "TensorListStack" and partial.rank:
             items = op.inputs[0]
@@ -251,8 +310,11 @@ class Shapes:
             return (*self.of(op.inputs[0])[:2], *layers, *state[2:], _reserved(op))
         return None
 
-    def _guess(self, op: tf.Operation, partial: tf.TensorShape) -> Shape:
+    def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
         """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        op, likely = tensor.op, data_sizes.likely(tensor, partial, self.of)
+        if likely is not None and partial.is_compatible_with(likely):
+            return likely
         if op.type.startswith("FusedBatchNorm") and partial.rank is None:
             return ()  # cuDNN's reserve space, which only its fused activations use.
         inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]

@@ -69,6 +69,8 @@ class Surroundings:
     """What is returned, or read by a later phase."""
     carried: Sequence[tf.Tensor]
     """The results of earlier phases."""
+    spared: int = 0
+    """The bytes of the weights that the plain step holds twice, and that this one does not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +112,10 @@ class Step:
     def results(self) -> Sequence[tf.Tensor]:
         """What lives to the end. In a whole step, a gradient goes once its update has run."""
         return self.surroundings.results if self.surroundings else [*self.losses, *self.gradients]
+
+    @property
+    def is_forward_only(self) -> bool:
+        return not (self.seeds or self.backward or self.gradients)
 
     @property
     def v1_loop(self) -> tf.Operation | None:

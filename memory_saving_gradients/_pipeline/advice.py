@@ -51,6 +51,9 @@ class Advice:
 
 def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | None) -> Advice:
     advice, peak = Advice([*choice.notes], warnings=[*reading.warnings]), choice.schedule.peak
+    # A share is meant for training. Other steps keep to it where they can.
+    is_forward = reading.step.is_forward_only
+    limit = None if is_forward and limit and limit.is_share else limit
     slow = _slowness(chooser, choice, limit) if limit else ""
     if limit and peak > limit.bytes and not (limit.is_share and not limit.bytes):
         _report_floor(advice, reading, choice, limit, chooser.stock_peak, slow)
@@ -61,7 +64,7 @@ def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | No
         advice.notes += [_NEAR_FLOOR] * problem.is_rounded
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
-    if is_poor and (limit is None or (is_idle and peak > limit.bytes)):
+    if is_poor and not is_forward and (limit is None or (is_idle and peak > limit.bytes)):
         outcome = "Nothing is recomputed" if is_idle else "Little is saved"
         advice.complaints.append(f"{outcome}: {_why_not(reading.selection, choice)}.")
     if reading.options.checkpoints == "auto" and reading.selection.tensors and limit is None:
@@ -167,14 +170,16 @@ def _report_floor(
         f"{' under ' + ' and '.join(binding) if binding else ''}: {format_bytes(floor)} "
         f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
     )
-    ways = ways_out(limit, batch_of(reading.plain), bool(binding))
+    ways = ways_out(limit, batch_of(reading.plain), bool(binding), result_bytes(reading.plain))
+    if is_unsure := reading.guesses.depend_on_data:
+        message += " Some sizes depend on the data, so the step may need less."
     if fused := next((op for op in reading.step.forward if op.type.startswith("CudnnRNN")), None):
         ways += f" Or give the layer of {fused.name!r} use_cudnn=False, so that it can save."
     advice.is_below_floor = True
     # An estimate of a kernel's own memory is too rough to refuse a step by.
     problem = choice.offer.problem
     certain = floor - max((op.workspace for op in problem.ops), default=0)
-    if limit.is_strict and limit.bytes < certain:
+    if limit.is_strict and not is_unsure and limit.bytes < certain:
         advice.error = f"{message} {ways}"
         advice.is_hopeless = limit.bytes < certain - sum(problem.sizes[t] for t in problem.results)
     elif not limit.is_checked:
@@ -182,14 +187,24 @@ def _report_floor(
         advice.warnings.append(f"{message} {used} {ways}")
 
 
-def ways_out(limit: Limit, batch: int, is_bound: bool = False) -> str:
+def ways_out(limit: Limit, batch: int, is_bound: bool = False, result: int = 0) -> str:
     if limit.is_crowded:
         return (
             "The variables alone fill the device, and no plan shrinks them. Use an optimizer with "
             "less state, train fewer weights (as with LoRA), or keep them in half precision."
         )
     smaller = "smaller or shorter inputs" if batch == 1 else "a smaller batch"
+    if _MAIN_CAUSE * limit.bytes < result:
+        return f"Its result alone takes {format_bytes(result)}. Return less, or use {smaller}."
+    if limit.others:
+        return "Free the other tensors, such as another model's or a dataset's, or raise the limit."
     return f"Raise the limit{', keep less' if is_bound else ''} or use {smaller}."
+
+
+def result_bytes(extraction: Extraction) -> int:
+    """What a step with no gradients returns."""
+    problem = extraction.problem
+    return sum(problem.sizes[t] for t in problem.results) * extraction.step.is_forward_only
 
 
 def batch_of(extraction: Extraction) -> int:

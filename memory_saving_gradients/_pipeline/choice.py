@@ -85,8 +85,11 @@ class Chooser:
 
     def choose(self, limit: Limit | None) -> Choice:
         progress.say(f"searching {len(self._reading.plain.ops)} ops")
+        owner = self._reading.options.owner
         if limit:
-            return self._within(limit)
+            return self._while_guessing(limit) or self._within(limit)
+        if owner and owner.ceiling and self._reading.step.is_forward_only:
+            return self._under(Limit(owner.ceiling, "", str, is_share=True))
         if self._reading.selection.is_automatic:
             return self._by_default()
         offer = self._openings.offer(self._openings.with_marks())
@@ -107,6 +110,27 @@ class Chooser:
     def _plain_need(self, limit: Limit) -> float:
         plain = self.plain.schedule
         return plain.peak if limit.is_share else limit.need(plain.worst, 0, self._has_lists)
+
+    def _while_guessing(self, limit: Limit) -> Choice | None:
+        """A guess cannot show that there is room to spare, so the default's plan comes first."""
+        names = self._reading.guesses.names
+        if not names or limit.is_share or limit.is_checked or self._is_forced:
+            return None
+        lean = self._by_default()
+        trace = lean.schedule.trace
+        if limit.need(lean.schedule.peak, trace.spread, self._has_lists) > limit.bytes:
+            return None
+        note = f"The plan is leaner than the limit asks, since the size of {names[0]} is a guess."
+        return replace(lean, notes=[note])
+
+    def _under(self, ceiling: Limit) -> Choice:
+        """The plain step, or else cheap chunks, or else any. No one asked, so it may be passed."""
+        if self.plain.schedule.worst <= ceiling.bytes:
+            return self.plain
+        cheap = self._by_default()
+        if ceiling.need(cheap.schedule.peak, cheap.schedule.trace.spread, False) <= ceiling.bytes:
+            return cheap
+        return fitting if (fitting := self._within(ceiling)).has_room else cheap
 
     def _within(self, limit: Limit) -> Choice:
         least = [] if limit.is_share else self._openings.unbounded

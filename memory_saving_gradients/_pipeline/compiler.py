@@ -13,7 +13,7 @@ from .limits import Limit, tightest_limit
 
 _MOST_COMPILATIONS = 4
 # A plan that uses less of its limit than this recomputes more than it must.
-_WELL_USED = 0.6
+WELL_USED = 0.6
 # A plain step that is planned at this share of its limit is not compiled. In the audit on the mock
 # GPU, none took 1.6 times its estimate.
 _ROOMY = 0.25
@@ -45,12 +45,12 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
         plan, checked = attempt(Checked(stretch, plain))
         if plan is None:
             return None
-        limit = _limit(options, plan, plain)
+        limit = limit_of(options, plan, plain)
         if plan.peak_bytes in estimates:
             break
         estimates.append(plan.peak_bytes)
         fitting = [other for other in tried.values() if other.peak <= limit.bytes]
-        is_spare = checked.peak < _WELL_USED * limit.bytes and bool(plan.recomputed or plan.chunked)
+        is_spare = checked.peak < WELL_USED * limit.bytes and bool(plan.recomputed or plan.chunked)
         if fitting and not (is_spare and len(estimates) == 1):
             break
         stretch = plan.peak_bytes / max(checked.peak, 1)
@@ -63,10 +63,11 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
         fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]
     if fitting:
         return max(fitting, key=lambda checked: checked.stretch)
+    assert plan
     lowest = min(tried.values(), key=lambda checked: checked.peak)
     message = f"{limit.asked} {BELOW_FLOOR}: {format_bytes(lowest.peak)} ({lowest.peak} bytes, by "
     message += "XLA's compiler)."
-    ways = ways_out(limit, details_of(plan).batch if plan else 0)
+    ways = ways_out(limit, details_of(plan).batch, result=details_of(plan).result_bytes)
     if limit.is_strict and min(estimates) > limit.bytes:
         raise BelowFloorError(f"{message} {ways}")
     warnings.warn(f"{message} The floor's plan is used. {ways}", stacklevel=2)
@@ -74,16 +75,24 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
 
 
 def _is_roomy(options: Options, plan: Plan) -> bool:
-    return plan.plain_peak_bytes <= _ROOMY * _limit(options, plan, 0).bytes
+    is_sure = not details_of(plan).guessed
+    return is_sure and plan.plain_peak_bytes <= _ROOMY * limit_of(options, plan, 0).bytes
 
 
-def _limit(options: Options, plan: Plan, plain: int) -> Limit:
-    """On the compiler's count. `plain` is its count for the plain step, or 0."""
+def limit_of(options: Options, plan: Plan, plain: int, in_use: int = 0) -> Limit:
+    """On a true count. `plain` is that of the plain step, or 0, and `in_use` the allocator's."""
+    options = replace(options, owner=None)
     if options.budget and options.budget.is_share and not plain:
         options = replace(options, budget=None)
-    inputs = details_of(plan).input_bytes
-    held = dict.fromkeys(plan.devices, Resident(plan.resident_bytes - inputs, inputs=inputs))
-    limit = tightest_limit([options], plain, held, list(plan.devices), is_compiled=True)
+    d = details_of(plan)
+    there = Resident(d.variable_bytes, d.state_bytes, d.input_bytes, d.other_bytes)
+    if in_use:
+        own = min(there.total - there.other, in_use)
+        there = Resident(
+            d.variable_bytes, d.state_bytes, own - d.variable_bytes - d.state_bytes, in_use - own
+        )
+    held = dict.fromkeys(plan.devices, there)
+    limit = tightest_limit([options], plain, held, list(plan.devices), d.is_compiled)
     assert limit
     is_budget = options.budget == Budget(limit.bytes, is_share=False)
     return replace(limit, is_strict=is_budget and not options.is_training)

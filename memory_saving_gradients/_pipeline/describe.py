@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from .._analysis import bodies, contents, costs
+from .._analysis import contents, costs
 from .._analysis.extract import TOO_SMALL, Extraction, Reading, spared_bytes
 from .._analysis.resident import Resident
 from .._analysis.shapes import ASSUMED_LENGTH
-from .._analysis.step import Step
+from .._analysis.step import Step, ancestry
+from .._analysis.trips import most_trips
 from .._analysis.xla import needs_data_gates
 from .._options import Options
 from .._planner.ordering import Schedule
@@ -23,7 +24,7 @@ from .._report.units import format_bytes
 from .._tensorflow import cards, graphs, op_types
 from .._transforms.change import Change
 from .._transforms.loops.closed import is_open, why_closed
-from .advice import Advice, batch_of
+from .advice import Advice, batch_of, result_bytes
 from .choice import Choice, Chooser
 
 
@@ -65,6 +66,17 @@ def describe(
         chunked=tuple({member.name: None for op in choice.rows for member in op.members}),
         loops=_chunk_lines(choice),
         batch=batch_of(reading.plain),
+        other_bytes=there.other,
+        result_bytes=result_bytes(reading.plain),
+        work=reading.options.owner.work if reading.options.owner else "training",
+        guessed=tuple(reading.guesses.names),
+        is_bounded=reading.guesses.is_bounded,
+        is_compiled=problem.is_serial,
+        is_at_floor=not choice.has_room,
+        is_below_floor=advice.is_below_floor,
+        launches=len(trace.ticks)
+        + sum(len(op.members) * op.chunks.length // rows for op, rows in choice.rows.items()),
+        before_gradients=frozenset(op.name for op in ancestry(reading.step.losses, False)),
     )
     spared = spared_bytes(extraction)
     devices = {
@@ -167,13 +179,13 @@ def _caveats(change: Change, trace: Trace) -> list[str]:
             f"{why_closed(change, closed[0])}."
         )
     loops = (op for op in +held if op.type in op_types.LOOPS)
-    if loop := next((op for op in loops if bodies.most_trips(op, extraction.shapes) is None), None):
+    if loop := next((op for op in loops if most_trips(op, extraction.shapes) is None), None):
         notes.append(
             f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
             " Give it maximum_iterations."
         )
     calls = {*shadows.calls.values(), *(op for op in held if op.type in op_types.CALLS)}
-    called = (body for call in calls for body in bodies.bodies_of(call))
+    called = (body for call in calls for body in contents.bodies_of(call))
     if marks := sum(len(contents.marked_ops(body)) for body in called):
         notes.append(f"Marks inside a nested function were not used: {marks}.")
     if extraction.step.v1_loop:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from .._analysis.resident import Resident
-from .._options import Checked, Options
+from .._options import Options
 from .._report.units import format_bytes
 from .._tensorflow import cards, runtime
 
@@ -31,11 +31,13 @@ class Limit:
     is_strict: bool = False
     """Whether it is an error if no plan can meet it."""
     is_checked: bool = False
-    """Whether XLA's compiler has the last word on it."""
+    """Whether XLA's compiler or a measured step has the last word on it."""
     has_holes: bool = False
     """Whether it is the usable part of a heap, in which a step takes many blocks."""
     is_crowded: bool = False
-    """Whether variables and inputs take most of the device."""
+    """Whether variables take most of the device."""
+    others: int = 0
+    """The bytes that the step does not touch, if they take more than is left for it."""
 
     def need(self, peak: int, spread: float, has_lists: bool) -> float:
         """The least limit that a plan is safe under. This is the one margin that plans leave.
@@ -65,7 +67,7 @@ def tightest_limit(
                 _left_of(options.device_memory, device, held.get(device, Resident()), is_compiled)
                 for device in devices
             ]
-        limits += [_corrected(limit, options.checked) for limit in own]
+        limits += [_corrected(limit, options.stretch) for limit in own]
     return min(limits, key=lambda limit: limit.bytes, default=None)
 
 
@@ -94,10 +96,10 @@ def _up(number: float) -> float:
     return math.ceil(number / unit) * unit
 
 
-def _corrected(limit: Limit, checked: Checked | None) -> Limit:
-    if checked is None or (limit.is_share and not limit.bytes):
+def _corrected(limit: Limit, factor: float | None) -> Limit:
+    if factor is None or (limit.is_share and not limit.bytes):
         return limit
-    size, stretch = max(limit.bytes * checked.stretch, 1), checked.stretch or 1
+    size, stretch = max(limit.bytes * factor, 1), factor or 1
     return replace(
         limit, bytes=size, option_for=lambda n: limit.option_for(n / stretch), is_checked=True
     )
@@ -126,6 +128,7 @@ def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled:
     is_capped = isinstance(device_memory, int) and total < device_memory
     named = format_bytes(device_memory if isinstance(device_memory, int) else total)
     named += f", of which TensorFlow gets {format_bytes(total)}," * is_capped
+    others = f" and {format_bytes(held.other)} of other tensors" * bool(held.other)
 
     def option_for(size: float) -> str:
         free = size / USABLE
@@ -135,8 +138,9 @@ def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled:
     return Limit(
         left,
         f"device_memory={named} leaves {format_bytes(left)} beside "
-        f"{format_bytes(held.total)} of variables and inputs, which",
+        f"{format_bytes(held.total - held.other)} of variables and inputs{others}, which",
         option_for,
         has_holes=not is_compiled,
         is_crowded=held.weights + held.state > USABLE * total,
+        others=held.other * (held.other > left),
     )

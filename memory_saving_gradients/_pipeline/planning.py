@@ -10,6 +10,7 @@ import tensorflow as tf
 from .. import _settings
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import Reading
+from .._analysis.guesses import Guesses
 from .._analysis.resident import resident
 from .._analysis.shapes import Shapes
 from .._analysis.step import Step
@@ -22,6 +23,7 @@ from .._transforms.chunks.build import Built, check_order
 from .._transforms.edits import Edits
 from .._transforms.fallback import surviving
 from .._transforms.loops.offers import Openings
+from .._transforms.loops.pace import pace_loops
 from .._transforms.recompute.build import rewrite
 from .advice import Advice, BelowFloorError, advise
 from .choice import Choice, Chooser
@@ -29,6 +31,9 @@ from .describe import describe
 from .limits import Limit, tightest_limit
 
 logger = logging.getLogger("memory_saving_gradients")
+
+# With no limit, a loop's iterations may overlap by this share of the peak.
+_OVERLAP = 0.15
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Outcome:
     limit: Limit | None
     open_loops: Callable[[], None]
     """Cannot be undone, and so waits until the plan is final."""
+    guesses: Guesses
     overflows: Sequence[tf.Tensor] = ()
     """One is set at run time if the sizes fed make a loop over chunks run whole."""
 
@@ -65,7 +71,7 @@ def decide(
     reading = Reading(task.step, task.shapes, task.selection, task.options)
     openings = Openings(reading, _plan_body, is_off=is_simple)
     chooser = Chooser(reading, openings, may_chunk and not is_simple, taken)
-    held, plain = resident(task.step, task.shapes), reading.plain
+    held, plain = resident(task.step, task.shapes, _sized(task)), reading.plain
     limit = tightest_limit(
         task.every, chooser.stock_peak, held, plain.devices, plain.problem.is_serial
     )
@@ -75,9 +81,19 @@ def decide(
     if not choice.change.chunked:
         chooser.edits.undo()
     plan = describe(reading, chooser, choice, advice, held)
-    return Outcome(
-        task, plan, choice, advice, limit, lambda: openings.carry_out(choice.change.openings)
-    )
+
+    def open_loops() -> None:
+        peak, opened = choice.schedule.peak, choice.change.openings
+        if opened or (limit and not task.options.is_plain and task.step.graph.building_function):
+            spare = (limit.bytes - peak) / 2 if limit else _OVERLAP * peak
+            pace_loops([*task.step.forward, *task.step.backward], task.shapes, spare)
+        openings.carry_out(opened)
+
+    return Outcome(task, plan, choice, advice, limit, open_loops, reading.guesses)
+
+
+def _sized(task: Task) -> Options:
+    return next((o for o in task.every if o.device_memory is not None), task.options)
 
 
 def carry_out(tasks: Sequence[Task], edits: Edits, in_turn: bool = False) -> list[Outcome]:
@@ -145,12 +161,14 @@ def publish(outcomes: Sequence[Outcome]) -> None:
     said = set[str]()
     for outcome in sorted(outcomes, key=lambda outcome: outcome.plan.peak_bytes):
         options, advice = outcome.task.options, outcome.advice
+        is_trial = options.checked and not options.checked.peak
+        if options.owner:
+            options.owner.on_plan(outcome.plan)
         plans_of(outcome.task.step.graph).append(outcome.plan)
         remember(outcome.plan)
         # Warnings are the one level that shows without any set-up, which is what the flag promises.
         level = logging.WARNING if _settings.values["DEBUG_LOGGING"] else logging.INFO
         logger.log(level, "%s", outcome.plan)
-        is_trial = options.checked and not options.checked.peak
         for text in () if is_trial else (*advice.complaints, *advice.warnings):
             # The rest may name ops, whose names differ from one replica to the next.
             if (gist := text.partition(". ")[0]) in said or gist in options.said:

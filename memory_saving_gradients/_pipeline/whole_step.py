@@ -24,10 +24,10 @@ from .._tensorflow import control_flow, differentiation, functions, graphs
 from .._transforms import phases
 from .._transforms.edits import Edits, watch_derivatives
 from .._transforms.fallback import surviving
-from .._transforms.size_check import warn_when_outgrown, warn_when_unchunked
+from .._transforms.size_check import warn_when_guessed_low, warn_when_outgrown, warn_when_unchunked
 from .advice import BelowFloorError
 from .limits import tightest_limit
-from .planning import Outcome, Task, carry_out, decide, publish
+from .planning import Outcome, Task, carry_out, decide, plans_of, publish
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Call:
 
     @cached_property
     def task(self) -> Task:
-        shapes = infer_shapes(self.step, self.hints, self.options.may_grow)
+        shapes = infer_shapes(self.step, self.hints, self.options.room)
         return Task(self.step, shapes, self.selection, self.options, [self.options])
 
     @cached_property
@@ -96,7 +96,7 @@ def take(call: Call) -> None:
         call.rewrite_now()
         assert call.outcome
         with call.edits:
-            _conclude([call.outcome])
+            conclude([call.outcome])
         return
     # A nested call's shadows last only as long as this gradient call.
     if call.call.shadows.calls:
@@ -113,6 +113,11 @@ def take(call: Call) -> None:
         # They may be planned one by one. The finished function's edges would join their steps.
         _ = [other.step for other in calls]
     promise(call.plan)
+
+
+def has_calls(graph: tf.Graph) -> bool:
+    """Whether gradient calls in it await their plan, or have it."""
+    return bool(graphs.attached(graph, "calls", list) or plans_of(graph))
 
 
 def rewrite_inner_calls(graph: tf.Graph, targets: Sequence[tf.Tensor]) -> None:
@@ -132,12 +137,14 @@ def _is_apart(calls: Sequence[Call]) -> bool:
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Each full pass of the collector walks the whole graph, which took an eighth of the time."""
+def planning(graph: tf.Graph, is_compiled: bool) -> Iterator[None]:
+    """Back in a finished function, with the progress line on."""
+    # Each full pass of the collector walks the whole graph, which took an eighth of the time.
     was_on = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with control_flow.compiling(graph, is_compiled), progress.showing():
+            yield
     finally:
         if was_on:
             gc.enable()
@@ -149,7 +156,7 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
     promise(None)
     if whole_step.is_draft(made):
         return
-    with control_flow.compiling(graph, every[0].is_compiled), progress.showing(), _no_collection():
+    with planning(graph, every[0].is_compiled):
         live = whole_step.live_ops(graph)
         running = [c for c in every if any(tensor.op in live for tensor in c.call.results)] or every
         outer = whole_step.outermost([call.call for call in running])
@@ -159,15 +166,15 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
             outcomes = _together(calls)
         with surviving(graph):
             outcomes = outcomes or _one_by_one(calls)
-        _conclude(outcomes or [])
+        conclude(outcomes or [])
         for call in every:
             if call.outcome and call not in calls:
                 call.outcome.open_loops()
-        if not all(call.options.is_followed for call in calls):
+        if not all(call.options.owner and call.options.owner.is_following for call in calls):
             _watch_sizes(outcomes or [])
 
 
-def _conclude(outcomes: Sequence[Outcome]) -> None:
+def conclude(outcomes: Sequence[Outcome]) -> None:
     publish(outcomes)
     for outcome in outcomes:
         outcome.open_loops()
@@ -192,11 +199,15 @@ def _together(calls: list[Call]) -> list[Outcome] | None:
     with Edits() as edits:
         progress.say("reading the graph")
         phases.bypass_joins(graph, [seed.op for c in calls for seed in c.call.seeds], edits)
+        is_kept = calls[0].is_compiled or any(options.is_plain for options in every)
+        spared = [
+            0 if is_kept else phases.put_off_decay(GradientCall.joined(g), edits) for g in grouped
+        ]
         tasks = []
-        for phase, group in zip(whole_step.phases(grouped), members, strict=True):
+        for phase, group, size in zip(whole_step.phases(grouped), members, spared, strict=True):
             joined = GradientCall.joined(phase.calls)
-            step = find_step(joined, phase.surroundings)
-            shapes = infer_shapes(step, hints, all(options.may_grow for options in every))
+            step = find_step(joined, replace(phase.surroundings, spared=size))
+            shapes = infer_shapes(step, hints, min(options.room for options in every))
             options = next((c.options for c in group if c.options.has_limit), group[0].options)
             selection = group[0].selection.of(joined.checkpoints)
             tasks.append(Task(step, shapes, selection, options, every))
@@ -222,7 +233,7 @@ def _check_sum(outcomes: Sequence[Outcome], reason: str) -> None:
     """Each call has its own plan. Says so if their sum may break a limit in bytes."""
     fullest = max(outcomes, key=lambda outcome: outcome.plan.peak_bytes)
     extraction, every = fullest.choice.change.extraction, [o.task.options for o in outcomes]
-    held = resident(fullest.task.step, fullest.task.shapes)
+    held = resident(fullest.task.step, fullest.task.shapes, fullest.task.options)
     stock_peak, is_compiled = fullest.plan.plain_peak_bytes, extraction.problem.is_serial
     limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
     total = sum(outcome.plan.peak_bytes for outcome in outcomes)
@@ -239,5 +250,6 @@ def _watch_sizes(outcomes: Sequence[Outcome]) -> None:
         limit, graph = outcome.limit, outcome.task.step.graph
         if limit and not limit.is_share and not needs_data_gates(graph):
             room = limit.bytes / max(outcome.plan.peak_bytes, 1)
-            warn_when_outgrown(graph, outcome.task.shapes.assumed, room, limit.asked)
-            return
+            warn_when_guessed_low(outcome.guesses, outcome.task.shapes, room, limit.asked)
+            if outcome is outcomes[0]:
+                warn_when_outgrown(graph, outcome.task.shapes, room, limit.asked)

@@ -31,7 +31,7 @@ class Schedule:
     memory: Ints
     """Bytes in use by device and tick, with the overlap that is left and the allocator's slack."""
     worst: int
-    """The peak if every op that no fence holds were to lag at once."""
+    """The peak if every op that no fence holds were to lag at once, or to run ahead."""
 
     @property
     def peak(self) -> int:
@@ -85,9 +85,25 @@ class _Orderer:
                 fences.append((earlier, tick))
                 after.append(earlier)
             self._record(tick, after)
-        return Schedule(
-            self._trace, gates, tuple(fences), self._memory, int(self._worst.max(initial=0))
-        )
+        hasty = 0 if self._gated or self._is_serial else self._hasty_peak()
+        worst = max(int(self._worst.max(initial=0)), hasty)
+        return Schedule(self._trace, gates, tuple(fences), self._memory, worst)
+
+    def _hasty_peak(self) -> int:
+        """If every op ran as soon as its inputs exist. All that is made of weights alone, such as
+        their casts or a decayed momentum, is then there from the start."""
+        trace, columns = self._trace, self._trace.problem.columns
+        depth = np.array([*self._depth, max(self._depth, default=0)], np.int64)
+        first = depth[trace.birth]
+        last = np.maximum(first, depth[trace.death])
+        for tick, buffers in enumerate(trace.reads):
+            for buffer in buffers:
+                last[buffer] = max(last[buffer], depth[tick])
+        device = columns.device[columns.producer[trace.tensor]]
+        change = np.zeros((len(trace.memory), depth[-1] + 2), np.int64)
+        np.add.at(change, (device, first), trace.size)
+        np.subtract.at(change, (device, last + 1), trace.size)
+        return int((change.cumsum(axis=1).max(axis=1) + trace.problem.overhead).max())
 
     def _gate(self, tick: int, ready: int) -> int | None:
         """The tick to wait for, if this one could otherwise start long before its place."""

@@ -41,18 +41,18 @@ class Recording:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Recording]:
-    """The recording is filled in on leaving the block."""
-    result = Recording()
+def recording(is_brief: bool = False) -> Iterator[Recording]:
+    """The recording is filled in on leaving the block. A brief one resets no counter."""
+    result, options = Recording(), tf.profiler.experimental.ProfilerOptions(device_tracer_level=0)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            tf.profiler.experimental.start(folder)
+            tf.profiler.experimental.start(folder, options if is_brief else None)
         except tf.errors.AlreadyExistsError as error:
             raise RuntimeError(
                 "TensorFlow's profiler is already running. Stop it first."
             ) from error
         try:
-            with _bare_peaks(result.bare_peaks):
+            with contextlib.nullcontext() if is_brief else _bare_peaks(result.bare_peaks):
                 yield result
         finally:
             tf.profiler.experimental.stop()

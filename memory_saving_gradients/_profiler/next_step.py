@@ -10,7 +10,7 @@ import tensorflow as tf
 from .._report.plan import last_plan
 from .._report.profile import Profile
 from .._tensorflow import autograph
-from .allocations import recording
+from .allocations import Recording, recording
 from .profile import summarise
 
 _CALLS = 5
@@ -34,12 +34,14 @@ class NextStep:
             due = self._left and last_plan() and not tf.inside_function()
             if not (due and self._busy.acquire(blocking=False)):
                 return call(*args, **kwargs)
-            try:
-                self._left -= 1
-                with recording() as recorded:
-                    result = call(*args, **kwargs)
-            finally:
-                self._busy.release()
+            recorded = Recording()
+            with contextlib.ExitStack() as stack:
+                stack.callback(self._busy.release)
+                # The profiler may be on already, for the script or to check a limit.
+                with contextlib.suppress(RuntimeError):
+                    recorded = stack.enter_context(recording())
+                    self._left -= 1
+                result = call(*args, **kwargs)
             measured = summarise(recorded)
             if measured.peak_bytes > (self.profile.peak_bytes if self.profile else 0):
                 self.profile = measured

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from . import text
@@ -38,6 +38,21 @@ class Details:
     loops: tuple[str, ...] = ()
     """A line on each loop over chunks, the largest first."""
     batch: int = 0
+    other_bytes: int = 0
+    result_bytes: int = 0
+    work: str = "training"
+    guessed: tuple[str, ...] = ()
+    """The tensors and loops whose sizes are guesses."""
+    is_bounded: bool = False
+    """Whether sizes that depend on the data are taken at their largest."""
+    is_compiled: bool = False
+    is_at_floor: bool = False
+    is_below_floor: bool = False
+    launches: int = 0
+    before_gradients: frozenset[str] = frozenset()
+    """The ops that end before any gradient exists."""
+    others: tuple["Plan", ...] = field(default=(), compare=False)
+    """The same model's other steps."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,8 +79,12 @@ class Plan(Viewable):
 
     @property
     def resident_bytes(self) -> int:
-        """The weights, optimizer state and inputs that the fullest device holds beside the peak."""
-        return self._details.variable_bytes + self._details.state_bytes + self._details.input_bytes
+        """The weights, optimizer state and inputs that the fullest device holds beside the peak.
+
+        Under `device_memory`, also whatever else it held when the step was planned.
+        """
+        held = self._details
+        return held.variable_bytes + held.state_bytes + held.input_bytes + held.other_bytes
 
     @property
     def chunked(self) -> tuple[str, ...]:
@@ -81,13 +100,16 @@ class Plan(Viewable):
         variables = details.variable_bytes + details.state_bytes
         kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
         loops = f"{len(details.loops)} loops" if details.loops[1:] else "1 loop"
+        other = f" + other {format_bytes(details.other_bytes)}" * bool(details.other_bytes)
+        work = f" of {details.work}" * (details.work != "training")
         lines = [
-            f"Estimated peak: {_change(self.peak_bytes, self.plain_peak_bytes)} "
+            f"Estimated peak{work}: {_change(self.peak_bytes, self.plain_peak_bytes)} "
             f"({ratio:.1f}x less), beside {format_bytes(variables)} of variables",
             f"Total: {format_bytes(self.resident_bytes + self.peak_bytes)} = weights "
             f"{format_bytes(details.variable_bytes)} + optimizer state "
             f"{format_bytes(details.state_bytes)} + inputs "
-            f"{format_bytes(details.input_bytes)} + peak",
+            f"{format_bytes(details.input_bytes)}{other} + peak",
+            *(plan._summary() for plan in details.others),  # noqa: SLF001
             *text.section("By device", devices if devices[1:] else [], 4),
             f"Extra compute: {details.extra_compute:.0%} of the step, {len(self.recomputed)} ops "
             f"recomputed (checkpoints: {details.strategy})",
@@ -105,6 +127,11 @@ class Plan(Viewable):
         ]
         return "\n".join(lines)
 
+    def _summary(self) -> str:
+        chunks = f", with {len(self.chunked)} ops chunked" * bool(self.chunked)
+        change = _change(self.peak_bytes, self.plain_peak_bytes)
+        return f"{self._details.work.capitalize()}: {change}{chunks}"
+
     def _timelines(self) -> Sequence[Timeline]:
         return self._details.timelines
 
@@ -115,6 +142,12 @@ class Plan(Viewable):
 def details_of(plan: Plan) -> Details:
     """For the rest of the library. They are not a public field."""
     return plan._details  # noqa: SLF001
+
+
+def beside(plan: Plan, others: Sequence[Plan]) -> Plan:
+    """The same plan, whose text also has a line on each of the others."""
+    details = replace(details_of(plan), others=tuple(others))
+    return replace(plan, _details=details) if others else plan
 
 
 def _change(peak: int, plain: int) -> str:

@@ -13,6 +13,7 @@ from tensorflow.python.ops import resource_variable_ops
 from .patching import Shared, wrap
 
 # Gets a concrete function. Returns one to call in its place, on all its inputs, or None.
+# That may also be a Python function of the list of inputs.
 Substitute = Callable[[Any], Any]
 
 
@@ -43,7 +44,9 @@ def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -
         twin = substitute(function) if substitute else None
         if twin is None:
             return stock(function, *args, **kwargs)
-        return function.function_type.pack_output(stock(twin, inputs, []))
+        is_traced = isinstance(twin, concrete_function.ConcreteFunction)
+        outputs = stock(twin, inputs, []) if is_traced else twin(inputs)
+        return function.function_type.pack_output(outputs)
 
     substitute = _thread.substitute
     return substituted(*args, **kwargs) if substitute else stock(function, *args, **kwargs)

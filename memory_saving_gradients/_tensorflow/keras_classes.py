@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 _PACKAGES = ("keras", "tf_keras")
 
 
@@ -20,3 +22,17 @@ def is_keras(item: object, class_name: str) -> bool:
 def sublayers(layer: Any) -> list[Any]:
     """A Keras layer and all those inside it."""
     return list(layer._flatten_layers())
+
+
+def variables_of(model: Any) -> list[tf.Variable]:
+    """With its optimizer's, and each replica's. The model need not be built."""
+    state = getattr(getattr(model, "optimizer", None), "variables", ())
+    found = list(state() if callable(state) else state)
+    if keras_package(model) == "keras":
+        found = [variable.value for variable in (*found, *model.variables)]
+    else:
+        for layer in sublayers(model):
+            found += [*layer._trainable_weights, *layer._non_trainable_weights]
+    parts = model.distribute_strategy.experimental_local_results
+    own = (part for v in found if isinstance(v, tf.Variable) for part in parts(v))
+    return list({id(variable): variable for variable in own}.values())

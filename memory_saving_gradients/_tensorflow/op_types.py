@@ -61,6 +61,9 @@ PADS = _family("MirrorPad Pad PadV2")
 # They take a variable's handle and leave the variable as it is.
 READS = _family("ReadVariableOp ResourceGather ResourceGatherNd VariableShape")
 
+# How the types of those that change it begin.
+WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
+
 SHAPES = _family("Rank Shape ShapeN Size")
 
 # Stateless by their definitions, and still unsafe to run twice.

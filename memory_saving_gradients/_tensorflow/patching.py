@@ -28,6 +28,16 @@ class Shared:
                 self._undo.close()
 
 
+def override(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Shadows a method on one object, unseen by Keras's tracking and so by saved models."""
+    attributes = vars(owner)
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        undo.callback(attributes.pop, name)
+    attributes[name] = value
+
+
 def wrap(undo: contextlib.ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Until `undo` closes, a call of `owner.name` goes to `wrapper(original, ...)`."""
     original = getattr(owner, name)

@@ -1,14 +1,16 @@
 """Replays a function's ops in the current graph, with the functions that it calls flattened."""
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 
 from .._analysis.buffers import Key, key
 from .._analysis.step import inputs_first, parents_first, walk_back
-from .._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
+from .._tensorflow import concrete, control_flow, formulas, functions, graphs, loops, op_types
 from .copies import copy_op
 from .regions.marks import carry_regions, regions_of
 
@@ -53,6 +55,22 @@ def replay(
         new = tf.compat.v1.get_default_graph().get_operations()
         carry_regions(body, {op: new[span] for op, span in made.items()})
     return [values[key(tensor)] for tensor in body.outputs]
+
+
+def inlining_calls() -> contextlib.AbstractContextManager[None]:
+    """The functions that the current graph calls become its own ops, unless a tape records them."""
+    graph = tf.compat.v1.get_default_graph()
+
+    def inlined(function: Any, inputs: list[Any]) -> list[tf.Tensor]:
+        outputs = replay(function.graph, [graph.capture(tf.convert_to_tensor(t)) for t in inputs])
+        return outputs[: concrete.result_count(function)]
+
+    def substitute(function: Any) -> Any:
+        is_here = tf.compat.v1.get_default_graph() is graph and not tf.executing_eagerly()
+        is_flat = is_here and functions.may_be_flattened(concrete.function_attributes(function))
+        return partial(inlined, function) if is_flat and not formulas.is_recording() else None
+
+    return concrete.substituting_calls(substitute)
 
 
 def replay_ops(

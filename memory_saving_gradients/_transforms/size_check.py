@@ -1,54 +1,81 @@
-"""Warns, once, when a function is fed sizes that its budget was not planned for."""
+"""Warns, once, when a function meets sizes that its limit was not planned for."""
 
-import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
-from .._analysis.shapes import Shape
-from .._tensorflow import formulas
+from .._analysis.guesses import Guesses
+from .._analysis.shapes import ASSUMED_LENGTH, Shape, Shapes
+from .._analysis.trips import most_trips
+from .._tensorflow import formulas, op_types
 from .._tensorflow.host import on_host
 
 
-def warn_when_outgrown(
-    graph: tf.Graph, assumed: Mapping[str, Shape], room: float, asked: str
-) -> None:
+def warn_when_outgrown(graph: tf.Graph, shapes: Shapes, room: float, asked: str) -> None:
     """`room` is the limit over the plan's peak."""
-    inputs = {name: graph.get_tensor_by_name(name) for name in assumed}
-    inputs = {
-        name: t for name, t in inputs.items() if t.op.type in ("Placeholder", "IteratorGetNext")
-    }
-    if not inputs:
-        return
-    # Memory grows with the batch, and at worst with the square of a length.
-    most = [
-        int(math.prod(assumed[name]) * max(room if _only_batch(t) else math.sqrt(room), 1))
-        for name, t in inputs.items()
-    ]
-    planned = ", ".join(f"{name} {list(assumed[name])}" for name in inputs)
+    inputs = [graph.get_tensor_by_name(name) for name in shapes.assumed]
+    inputs = [t for t in inputs if t.op.type in ("Placeholder", "IteratorGetNext")]
+    planned = ", ".join(f"{tensor.name} {list(shapes.of(tensor))}" for tensor in inputs)
     with formulas.unrecorded(), tf.name_scope("size_check"):
-        sizes = [tf.size(tensor, tf.int64) for tensor in inputs.values()]
         _warn_once(
-            lambda: tf.stack(sizes) > tf.constant(most, tf.int64),
+            [_growth(tensor, shapes.of(tensor), 2) for tensor in inputs],
+            max(room, 1),
             f"{asked} was planned for {planned}, and these inputs are larger, so the step may "
             "need more. Pass the largest shapes that you will feed as shape_hints.",
         )
 
 
+def warn_when_guessed_low(guesses: Guesses, shapes: Shapes, room: float, asked: str) -> None:
+    loops = [op for op in guesses.loops if op.type in op_types.LOOPS]
+    loops = [op for op in loops if most_trips(op, shapes) is None]
+    with formulas.unrecorded(), tf.name_scope("size_check"):
+        if tensors := guesses.tensors:
+            _warn_once(
+                [_growth(tensor, shapes.of(tensor), 1) for tensor in tensors],
+                max(room, 1),
+                f"{asked} was planned with a guess at sizes that depend on the data, such as "
+                f"{list(shapes.of(tensors[0]))} for {tensors[0].name}. They are larger, so the "
+                "step may need more. Pass their largest shapes, by name, as shape_hints.",
+            )
+        if loops:
+            _warn_once(
+                [partial(tf.cast, op.outputs[0], tf.float32) for op in loops],
+                ASSUMED_LENGTH * max(room, 1),
+                f"{asked} was planned for loops of {ASSUMED_LENGTH} iterations, such as "
+                f"{loops[0].name}. One took more, so the step may need more. Give it "
+                "maximum_iterations.",
+            )
+
+
 def warn_when_unchunked(overflows: Sequence[tf.Tensor], asked: str) -> None:
     with formulas.unrecorded(), tf.name_scope("size_check"):
         _warn_once(
-            lambda: tf.stack(overflows),
+            [lambda: tf.cast(tf.reduce_any(overflows), tf.float32)],
+            0,
             f"{asked} was planned with chunks, for open sizes that are equal to each other. In "
             "these inputs they differ, so large tensors are computed whole and the step may need "
             "more. The results are right. Fix those sizes in the function's input signature.",
         )
 
 
-def _warn_once(flags: Callable[[], tf.Tensor], message: str) -> None:
-    """Makes the current function warn the first time that any flag is set."""
+def _growth(tensor: tf.Tensor, planned: Shape, power: int) -> Callable[[], tf.Tensor]:
+    """By how much memory may have grown: with the first axis, and each other to this power.
+
+    An axis that is shorter makes up for nothing, since some tensors lack it.
+    """
+    if tensor.shape.rank != len(planned):
+        size = tf.size(tensor, tf.int64)
+        return lambda: tf.cast(size, tf.float32) / max(np.prod(planned, dtype=np.float32), 1)
+    shape, least = tf.shape(tensor), np.maximum(planned, 1).astype(np.float32)
+    powers = [power if axis else 1 for axis in range(len(planned))]
+    return lambda: tf.reduce_prod(tf.maximum(tf.cast(shape, tf.float32) / least, 1) ** powers)
+
+
+def _warn_once(figures: Sequence[Callable[[], tf.Tensor]], most: float, message: str) -> None:
+    """Makes the current function warn the first time that any figure is over `most`."""
     said: list[bool] = []
 
     def say() -> np.bool_:
@@ -57,11 +84,8 @@ def _warn_once(flags: Callable[[], tf.Tensor], message: str) -> None:
             warnings.warn(message, stacklevel=2)
         return np.True_
 
-    with on_host():
-        is_set = tf.reduce_any(flags())
-        done = tf.cond(is_set, lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
-    done.graph.control_outputs.append(done.op)
-
-
-def _only_batch(tensor: tf.Tensor) -> bool:
-    return bool(tensor.shape.rank) and tensor.shape[1:].is_fully_defined()
+    if figures:
+        with on_host():
+            is_over = tf.reduce_max([figure() for figure in figures]) > most
+            done = tf.cond(is_over, lambda: tf.numpy_function(say, [], tf.bool), lambda: True)
+        done.graph.control_outputs.append(done.op)

@@ -65,6 +65,7 @@ def test_what_the_planner_cannot_see_is_made_up_for(counts):
     assert max(peak, counts[-1]) <= BUDGET + 2 * MIB < counts[0]
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_a_device_that_is_too_small_gives_the_compilers_floor_and_trains(counts):
     model = msg.enable(compiled_model(keras), device_memory="2MiB")
     with pytest.warns(UserWarning, match="floor.*by XLA's compiler") as said:

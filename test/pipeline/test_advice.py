@@ -51,6 +51,7 @@ def test_the_search_is_logged(caplog):
 
 
 @pytest.mark.parametrize("option", ["memory_budget", "device_memory"])
+@pytest.mark.usefixtures("empty_device")
 def test_a_plan_that_doubles_the_work_names_the_nearest_limit_that_does_not(option):
     tight = {"memory_budget": "3.6MiB", "device_memory": "5MiB"}[option]
     with pytest.warns(UserWarning, match="more than doubles") as said:
@@ -84,6 +85,7 @@ def test_kept_tensors_name_their_layer_and_the_users_line():
     assert re.search(rf"x  layer\*  support.py:{line}\n", str(chain_plan()))
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_where_the_variables_fill_the_device_no_smaller_batch_is_advised():
     model = keras.Sequential([keras.layers.Dense(512) for _ in range(3)])
     model.compile("adam", "mse")

@@ -2,17 +2,11 @@
 
 import pytest
 import tensorflow as tf
-from support import WIDTH, chain, check, compare, data, loss_of, plan_of, v1_weights, weights
+from support import chain, check, data, loss_of, plan_of, v1_weights, weights
 
 import memory_saving_gradients as msg
 from benchmarks import models
-from memory_saving_gradients._analysis.checkpoints import Selection
-from memory_saving_gradients._analysis.shapes import infer_shapes
-from memory_saving_gradients._analysis.step import GradientCall, find_step
-from memory_saving_gradients._analysis.whole_step import phases
-from memory_saving_gradients._options import Options
 from memory_saving_gradients._pipeline import planning, whole_step
-from memory_saving_gradients._tensorflow import functions, graphs
 from memory_saving_gradients._transforms import edits
 
 
@@ -65,28 +59,6 @@ def test_a_hopeless_budget_raises_at_the_call():
             msg.gradients(loss_of(chain(x, ws)), ws, memory_budget="1MiB")
 
     plan_of(step)
-
-
-def test_a_step_with_no_backward_pass_takes_the_same_path():
-    x, table = tf.constant(data()), tf.random.stateless_normal((WIDTH, 2048), (1, 2))
-
-    def plan(graph):
-        call = GradientCall(graph.outputs, [], [], (), graphs.next_creation_index(graph))
-        (phase,) = phases([[call]])
-        step, options = find_step(call, phase.surroundings), Options()
-        task = planning.Task(step, infer_shapes(step, {}, False), Selection("memory"), options, [])
-        planning.carry_out([task], edits.Edits())
-
-    def evaluation(is_planned):
-        @tf.function(autograph=False)
-        def step(x):
-            if is_planned:
-                functions.when_traced(x.graph, lambda: plan(x.graph))
-            return loss_of(tf.nn.softmax(x @ table))
-
-        return lambda: step(x)
-
-    compare(evaluation(False), evaluation(True), saves=2)
 
 
 @pytest.mark.parametrize("stage", ["Reading", "advise", "describe", "rewrite"])

@@ -196,6 +196,7 @@ def test_a_function_with_an_outgrown_byte_budget_warns_once(recwarn):
     assert f"[{ROWS}, {WIDTH}]" in str(warning.message) and "shape_hints" in str(warning.message)
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_device_memory_takes_off_weights_state_and_inputs():
     x = tf.constant(np.tile(data(2048), [1, 8]))
     model = keras.Sequential([keras.layers.Dense(256, "tanh", False) for _ in range(24)])

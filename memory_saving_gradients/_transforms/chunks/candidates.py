@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
 from ..._analysis.shapes import Shapes
-from ..._analysis.step import ancestry
+from ..._analysis.step import Step, ancestry
 from ..._tensorflow import op_types
 
 # No shape or list of axes is longer.
@@ -38,12 +38,10 @@ def with_masks(large: Sequence[tf.Tensor], masks: Container[Key]) -> list[tf.Ten
     return found
 
 
-def like_weights(
-    ops: Sequence[tf.Operation], gradients: Sequence[tf.Tensor], shapes: Shapes
-) -> set[tf.Operation]:
+def like_weights(ops: Sequence[tf.Operation], step: Step, shapes: Shapes) -> set[tf.Operation]:
     """What is made of weights alone, and their gradients from where they are summed to the end."""
     found = {op for op in ops if op.type == "ReadVariableOp" and op.outputs[0].shape.rank}
-    sums = [tensor for tensor in gradients if tensor.op in shapes]
+    sums = [tensor for tensor in step.gradients if tensor.op in shapes]
     counts = {shapes.elements(op.outputs[0]) for op in found}
     sums = [tensor for tensor in sums if shapes.elements(tensor) in counts]
     for tensor in sums:
@@ -52,7 +50,7 @@ def like_weights(
         if is_new and tensor.op.type not in op_types.PRODUCTS:
             alike = (t for t in tensor.op.inputs if shapes.elements(t) == shapes.elements(tensor))
             sums += [t for t in alike if t.op not in found]
-    needed = ancestry(gradients)
+    needed = set(ops) if step.is_forward_only else ancestry(step.gradients)
     for op in ops:
         large = [tensor for tensor in op.inputs if shapes.elements(tensor) > _SHAPE_ELEMENTS]
         is_sized_so = all(shapes.elements(tensor) in counts for tensor in op.outputs)

@@ -1,6 +1,7 @@
 """Builds one loop over chunks, as a function of what enters it."""
 
 from collections.abc import Hashable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -225,12 +226,16 @@ class ChunkLoop:
             for tensor, axis in self._loop.entries
         }
         sums: dict[tuple[Key, Axis | None], tf.Tensor] = {}
+        # The call names the layer, since other layers may share this body.
+        parts = zip(*(split.op.name.split("/") for split in self._loop.splits), strict=False)
+        shared = len(list(takewhile(lambda names: len(set(names)) == 1, parts)))
         for split in self._loop.splits:
             op = split.op
             inputs = [
                 values[key(t), axis] for t, axis in zip(operands(op), split.inputs, strict=True)
             ]
-            with graph.device(op.device), graph.name_scope(op.name.rpartition("/")[0] or "chunk"):
+            scope = "/".join(op.name.split("/")[shared:-1]).lstrip("_-") or "chunk"
+            with graph.device(op.device), graph.name_scope(scope):
                 outputs = self._emit(split, inputs, start, count)
             for tensor, axis, output in zip(op.outputs, split.outputs, outputs, strict=True):
                 (values if axis else sums)[key(tensor), axis] = output

@@ -36,6 +36,9 @@ _FURTHER = 4
 # By the default's rule, each further set must leave at most this share of the peak, and all the
 # extra work may come to this many forward passes.
 _GOOD_MARGIN, _FORWARD_PASSES = 0.7, 1.3
+# A step with no backward pass computes nothing twice, and its turns may be priced at this share
+# of it. They take less than that, since a chunk stays in the cache.
+_WITHOUT_GRADIENTS = 0.2
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
 _MOST_TRIES = 4
@@ -155,9 +158,11 @@ class Chunking:
         spared = sum(map(self._price, regions.gone))
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
+        # With no backward pass they are all that the step holds, so smaller ones are worth more.
+        scales = [0.5] * self._given.step.is_forward_only + [1, 2, 4]
         tries = [
-            [replace(c, rows=_balanced(c.rows * more, c.length)) for c, _ in measures]
-            for more in (1, 2, 4)
+            [replace(c, rows=_balanced(math.ceil(c.rows * more), c.length)) for c, _ in measures]
+            for more in scales
         ]
         times = [extra + sum(chunks.seconds(chunks.rows) for chunks in sized) for sized in tries]
         at = next((at for at, seconds in enumerate(times) if seconds <= self._allowed), 0)
@@ -188,7 +193,8 @@ class Chunking:
             for op in folded_ops(step)
             if op.inputs and any(2 * self._given.shapes.bytes(t) >= self._least for t in op.outputs)
         )
-        return max(self._start.lowest.seconds, _FORWARD_PASSES * forward)
+        passes = _WITHOUT_GRADIENTS if step.is_forward_only else _FORWARD_PASSES
+        return max(self._start.lowest.seconds, passes * forward)
 
     @cached_property
     def _classes(self) -> list[int]:
@@ -248,7 +254,7 @@ class Chunking:
                 own.add(op)
         kept = {op for op, verdict in reading.verdicts.items() if verdict in recomputable.SAVED}
         kept.update(tensor.op for tensor in reading.selection.tensors)
-        weights = like_weights(self._ops, step.gradients, self._rules.sizes.planned)
+        weights = like_weights(self._ops, step, self._rules.sizes.planned)
         for group, why in (
             (kept, "is a checkpoint, or saved by the policy"),
             (weights, "is like a weight"),

@@ -8,8 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis import contents, effects
-from ..._analysis.bodies import EACH, is_invariant
+from ..._analysis.bodies import EACH
 from ..._analysis.buffers import Key, key
+from ..._analysis.contents import is_invariant
 from ..._analysis.step import parents_first, walk_back
 from ..._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
 from ..copies import copy_op, dummy

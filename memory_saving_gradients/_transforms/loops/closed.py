@@ -11,7 +11,7 @@ from .pairs import pairs_in
 def is_open(change: Change, op: tf.Operation) -> bool:
     if any(opening.pair.forward is op for opening in change.openings):
         return True
-    inner = (o for body in bodies.bodies_of(op) for o in body.get_operations())
+    inner = (o for body in contents.bodies_of(op) for o in body.get_operations())
     return any(graphs.has_attribute(o, bodies.UNREAD) for o in inner)
 
 

@@ -6,7 +6,8 @@ from functools import partial
 import tensorflow as tf
 
 from ..._analysis import contents, costs
-from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing, passed_on
+from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing
+from ..._analysis.contents import passed_on
 from ..._analysis.step import walk_back
 from ..._tensorflow import control_flow, graphs, loops, op_types
 from ..._tensorflow.host import on_host

@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from ..._analysis import bodies, contents, effects, recomputable
+from ..._analysis import contents, effects, recomputable
 from ..._analysis.buffers import key
 from ..._analysis.extract import Reading
 from ..._analysis.shapes import Shapes
 from ..._analysis.step import GradientCall, Step, find_step
+from ..._analysis.trips import most_trips
 from ..._options import Budget, Options
 from ..._planner.menu import Item, Lead, Offer
 from ..._planner.problem import Recompute
@@ -113,7 +114,7 @@ class Openings:
             yield Lead(self.offer(self.all).seconds, 0, below)
 
     def _is_unbounded(self, offer: Opening) -> bool:
-        return offer.pair.is_loop and bodies.most_trips(offer.pair.forward, self._shapes) is None
+        return offer.pair.is_loop and most_trips(offer.pair.forward, self._shapes) is None
 
     def _with_plans(self, offers: list[Opening], share: float, peak: int) -> list[Opening]:
         """The same, with a plan of its own for each body that makes up much of the peak."""
@@ -152,9 +153,7 @@ class Openings:
                 if effects.is_data(tensor.dtype) and not tensor.shape.is_fully_defined():
                     is_forward = any(model.graph is replay.body for replay in opening.replays)
                     owner = pair.forward if is_forward else pair.gradient
-                    hints[tensor.name] = bodies.inner_shapes(owner, model.graph, self._shapes).of(
-                        model
-                    )
+                    hints[tensor.name] = self._shapes.inside(owner, model.graph).of(model)
             step = find_step(call)
             shapes = Shapes([*step.forward, *step.backward], hints, self._shapes.batch)
             note(self._plan(step, shapes, options))

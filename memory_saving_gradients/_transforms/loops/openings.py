@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from ..._analysis import bodies
+from ..._analysis import bodies, contents
 from ..._analysis.bodies import EACH, Spacing
 from ..._analysis.shapes import Shapes
+from ..._analysis.trips import most_trips, trips
 from .pairs import Pair, Replay
 
 
@@ -33,12 +34,12 @@ class Opening:
             pair.outer(index)
             for replay in self.replays
             for index in replay.inputs
-            if not pair.is_loop or bodies.is_invariant(replay.body, index)
+            if not pair.is_loop or contents.is_invariant(replay.body, index)
         ]
 
 
 def each_step(pair: Pair, shapes: Shapes) -> Opening:
-    replays, count = pair.replays(), bodies.trips(pair.forward, shapes)
+    replays, count = pair.replays(), trips(pair.forward, shapes)
     sizes = [_Sizes.of(pair, replay, shapes) for replay in replays]
     return Opening(
         pair,
@@ -55,11 +56,11 @@ def leanest(pair: Pair, shapes: Shapes) -> Opening:
     single = each_step(pair, shapes)
     if not pair.is_loop:
         return single
-    replays, count = pair.replays(is_chained=True), bodies.trips(pair.forward, shapes)
+    replays, count = pair.replays(is_chained=True), trips(pair.forward, shapes)
     size = _Sizes.of(pair, replays[0], shapes)
     # The kept carries and one segment's tensors are least in sum where they are equal.
     ratio = max(size.carry, 1) / max(size.freed, 1)
-    if bodies.most_trips(pair.forward, Shapes([], {}, 1)) is None:
+    if most_trips(pair.forward, Shapes([], {}, 1)) is None:
         spacing = Spacing(density=math.sqrt(2 / ratio))
     else:
         spacing = Spacing(max(round(math.sqrt(count * ratio)), 1))
@@ -81,8 +82,8 @@ class _Sizes:
     @classmethod
     def of(cls, pair: Pair, replay: Replay, shapes: Shapes) -> "_Sizes":
         body = replay.body
-        inner = bodies.inner_shapes(pair.forward, body, shapes)
-        varying = [i for i in replay.inputs if pair.is_loop and not bodies.is_invariant(body, i)]
+        inner = shapes.inside(pair.forward, body)
+        varying = [i for i in replay.inputs if pair.is_loop and not contents.is_invariant(body, i)]
         return cls(
             bodies.distinct_bytes(replay.wanted.values(), inner),
             sum(inner.bytes(body.inputs[index]) for index in varying),

@@ -12,8 +12,8 @@ from functools import cached_property
 import tensorflow as tf
 
 from ..._analysis import contents, effects, recomputable
-from ..._analysis.bodies import is_invariant, passed_on
 from ..._analysis.buffers import Key, key
+from ..._analysis.contents import is_invariant, passed_on
 from ..._analysis.step import inputs_first, walk_back
 from ..._tensorflow import graphs, op_types
 from ..._tensorflow.control_flow import differentiated_bodies

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis.bodies import passed_on
+from ..._analysis.contents import passed_on
 from ..._analysis.effects import is_differentiable
 from ..._tensorflow import formulas, loops
 from .. import inline

@@ -12,6 +12,7 @@ from support import WIDTH, assert_same, data
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
+from memory_saving_gradients._report.plan import recent_plans
 
 LENGTHS = [*range(18, 26), 256, 20]
 
@@ -91,3 +92,62 @@ def test_hints_may_name_the_keys_of_a_dict():
     model.compile("sgd", "mse")
     model.fit({"rows": data(5), "bias": np.ones((5, 1), "f4")}, np.ones((5, 1)), 3, verbose=0)
     assert f"[7777, {WIDTH}]" in str(msg.last_plan())
+
+
+def attending():
+    keras.utils.set_random_seed(0)
+    rows = keras.Input((None, 8))
+    model = keras.Model(rows, rows + keras.layers.MultiHeadAttention(2, 4)(rows, rows))
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return model
+
+
+def test_batches_bucketed_by_length_are_planned_for_shapes_that_are_fed():
+    batches = [tf.random.stateless_normal((*s, 8), (1, 2)) for s in [(32, 64), (1, 2048), (31, 60)]]
+    stock, model = attending(), msg.enable(attending(), memory_budget=24 * MIB)
+    plain, peak = (
+        working_memory(lambda m=m: [m.train_on_batch(x, x) for x in batches], 2)
+        for m in (stock, model)
+    )
+    assert peak <= 24 * MIB < plain
+    assert any("[32, 64, 8]" in str(plan) for plan in recent_plans())
+    assert_same(model.get_weights()[::2], stock.get_weights()[::2], 1e-4)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_two_hundred_shapes_take_few_traces(is_sorted):
+    traces, rng = [], np.random.default_rng(0)
+
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            traces.append(None)
+            return super().train_step(data)
+
+    model = Counting([keras.Input((None, 1)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    lengths = rng.permutation(np.geomspace(200, 6400, 200).astype(int))
+    shapes = [(12800 // n, n, 1) for n in (sorted(lengths) if is_sorted else lengths)]
+    batches = tf.data.Dataset.from_generator(
+        lambda: ((np.zeros(shape, "f4"),) * 2 for shape in shapes),
+        output_signature=(tf.TensorSpec((None, None, 1)),) * 2,
+    )
+    msg.enable(model, memory_budget="64MiB").fit(batches, verbose=0, steps_per_epoch=200)
+    assert model.optimizer.iterations == len(set(shapes)) == 200 and len(traces) <= 40
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_a_bucket_grows_by_less_where_its_usual_growth_would_not_fit(k):
+    """A warning of the floor would be an error here."""
+    model = k.Sequential([k.Input((None, WIDTH)), k.layers.Dense(WIDTH)])
+    model.compile("sgd", lambda _, z: tf.reduce_mean(tf.signal.dct(z) ** 2))
+
+    def fit(*lengths):
+        rows = tf.data.Dataset.from_tensor_slices(list(lengths))
+        model.fit(rows.map(lambda n: (tf.ones((16, n, WIDTH)),) * 2), verbose=0)
+
+    msg.enable(model, memory_budget=0)
+    fit(1000)
+    budget = int(1.4 * msg.last_plan().peak_bytes)
+    msg.enable(model, memory_budget=budget)
+    fit(999, 1000, 1001, 1002)
+    assert model.optimizer.iterations == 5 and msg.last_plan().peak_bytes <= budget

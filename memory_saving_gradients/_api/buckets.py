@@ -1,0 +1,139 @@
+"""Sorts the sizes that a Keras model is fed into a few buckets, each with a trace of its own.
+
+Batches of `(32, 64)` and `(1, 2048)` get two buckets, since a plan for `(32, 2048)` would suit
+neither. A bucket grows by a fixed factor when it is outgrown, which keeps the traces few.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .._analysis.shapes import Shape
+from .._report.plan import Plan
+from .._tensorflow import graphs
+from .batches import leaves
+
+# An axis that outgrows its plan is planned this much larger. A length that grows a hundredfold then
+# costs 12 traces. Where that leaves no plan within the limit, it grows by less.
+_GROWTH, _LEAST_GROWTH = 1.5, 1.1
+# Each holds a traced graph. Beyond so many, the nearest one grows, whatever that costs.
+_MOST_BUCKETS = 12
+
+# By a tensor's position in the flattened batch, and its rank.
+Sizes = dict[tuple[int, int], Shape]
+
+
+def sizes_of(batches: Iterable[Any]) -> Sizes:
+    """The largest of each axis."""
+    sizes: Sizes = {}
+    for batch in batches:
+        for position, part in enumerate(leaves(batch)):
+            is_array = isinstance(part, tf.Tensor | tf.TensorSpec | np.ndarray)
+            if is_array and (shape := tf.TensorShape(part.shape)).is_fully_defined():
+                sizes = _joined(sizes, {(position, shape.rank): tuple(shape)})
+    return sizes
+
+
+def volume(sizes: Sizes) -> int:
+    return sum(map(math.prod, sizes.values()))
+
+
+def _joined(old: Sizes, new: Sizes, growth: float = 1) -> Sizes:
+    def grown(was: int, size: int) -> int:
+        return was if size <= was else max(size, math.ceil(was * growth))
+
+    return old | {p: tuple(map(grown, old.get(p, shape), shape)) for p, shape in new.items()}
+
+
+@dataclass(eq=False)
+class Bucket:
+    sizes: Sizes
+    """What its traces are planned for, where they leave sizes open."""
+    fullest: int = 0
+    """The most entries of a batch that was really fed."""
+    is_tentative: bool = False
+    """Whether no such batch was fed, so that it is given up if no plan for it meets the limit."""
+    is_open: bool = False
+    """Whether a trace rests on the sizes."""
+    function: Any = None
+    plan: Plan | None = None
+    steps: int = 0
+    """Since the last trace."""
+    measured: int = 0
+    """The entries of the largest batch whose step was measured."""
+
+    def hints(
+        self, model: Any, data: Any, given: Sequence[tuple[Any, Shape]]
+    ) -> tuple[list[tuple[Any, Shape]], list[tuple[Any, Shape]]]:
+        """For a trace on `data`. Also those of the `given` hints that name no part of it."""
+        graph, others, fitting = tf.compat.v1.get_default_graph(), [], []
+        self.sizes = _joined(self.sizes, sizes_of([data]))
+        for key, shape in given:
+            if (position := _position(model, key, data)) is None:
+                others.append((key, shape))
+            else:
+                self.sizes = _joined(self.sizes, {(position, len(shape)): shape})
+        for position, part in enumerate(leaves(data)):
+            is_here = tf.is_symbolic_tensor(part) and part.graph is graph
+            is_open = is_here and not part.shape.is_fully_defined()
+            if is_open and (largest := self.sizes.get((position, part.shape.rank))):
+                pairs = zip(part.shape, largest, strict=True)
+                fitting.append((part, tuple(most if n is None else n for n, most in pairs)))
+        self.is_open |= bool(fitting)
+        return fitting, others
+
+
+def _position(model: Any, key: Any, data: Any) -> int | None:
+    """A key is one of the model's inputs, its name, or a key of a dict in the batch."""
+    wanted = key.deref() if hasattr(key, "deref") else key
+    inputs = getattr(model, "inputs", None) or []
+    name = wanted if isinstance(wanted, str) else None
+    keys = graphs.leaf_keys(data, expand_composites=True)
+    keyed = (i for i, (key, _) in enumerate(keys) if name and key == name)
+    named = (i for i, t in enumerate(inputs) if t is wanted or t.name == name)
+    return next(itertools.chain(keyed, named), None)
+
+
+class Buckets:
+    def __init__(self) -> None:
+        self.all: list[Bucket] = []
+        self._too_large = math.inf
+        """The fewest entries for which a tentative bucket was given up."""
+
+    def find(self, fed: Sizes) -> Bucket:
+        covering = [bucket for bucket in self.all if _joined(bucket.sizes, fed) == bucket.sizes]
+        bucket = min(covering, key=lambda b: volume(b.sizes)) if covering else self._make(fed)
+        bucket.fullest = max(bucket.fullest, volume(fed))
+        return bucket
+
+    def give_up(self, bucket: Bucket) -> None:
+        self._too_large = min(self._too_large, volume(bucket.sizes))
+        self.all = [other for other in self.all if other is not bucket]
+
+    def prune(self, bucket: Bucket) -> None:
+        """Drops those that it covers, once it has a plan."""
+        sizes = bucket.sizes
+        self.all = [b for b in self.all if b is bucket or _joined(sizes, b.sizes) != sizes]
+
+    def _make(self, fed: Sizes) -> Bucket:
+        nearest = sorted(self.all, key=lambda bucket: volume(_joined(bucket.sizes, fed)))
+        for growth, old in itertools.product((_GROWTH, _LEAST_GROWTH), nearest):
+            sizes = _joined(old.sizes, fed, growth if old.is_open else 1)
+            is_near = volume(sizes) <= growth**2 * max(old.fullest, volume(fed))
+            if is_near and (growth == _LEAST_GROWTH or volume(sizes) * _GROWTH < self._too_large):
+                return self._grown(old, sizes, growth == _GROWTH and sizes != fed)
+        if len(self.all) >= _MOST_BUCKETS:
+            return self._grown(nearest[0], _joined(nearest[0].sizes, fed, _GROWTH), False)
+        self.all.append(bucket := Bucket(fed))
+        return bucket
+
+    def _grown(self, old: Bucket, sizes: Sizes, is_tentative: bool) -> Bucket:
+        if old.is_open:
+            self.all.append(old := Bucket({}, old.fullest))
+        old.sizes, old.is_tentative = sizes, is_tentative
+        return old

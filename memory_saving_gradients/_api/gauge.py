@@ -1,0 +1,104 @@
+"""Holds a limit against the allocator's own count of real steps, and corrects the planner by it."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .._options import Options
+from .._pipeline.advice import ways_out
+from .._pipeline.compiler import WELL_USED, limit_of
+from .._pipeline.limits import USABLE
+from .._profiler.peaks import step_peaks
+from .._report.plan import Plan, details_of
+from .._report.units import format_bytes
+from .._tensorflow import cards
+from .buckets import Bucket, Sizes, volume
+
+logger = logging.getLogger("memory_saving_gradients")
+
+_MOST_TIGHTENINGS = 4
+# A new trace is not worth less than this share of a step's time.
+_WORTH_A_TRACE = 0.03
+# A batch is measured if it has this many times the entries of any before it.
+_LARGER = 1.2
+# The profiler holds every event of a step in the host's memory, at about a kilobyte an op.
+_MOST_TRACED = 300_000
+
+
+class Gauge:
+    def __init__(self) -> None:
+        self.stretch: float | None = None
+        self._tightenings = 0
+
+    def is_due(self, bucket: Bucket, fed: Sizes, options: Options) -> bool:
+        """Not a trace's first step, which also folds constants and tries out kernels.
+
+        Where sizes depend on the data, later steps are measured too, ever more rarely.
+        """
+        if not (bucket.plan and bucket.steps and options.may_be_passed):
+            return False
+        details = details_of(bucket.plan)
+        is_again = bool(details.guessed) and bucket.steps.bit_count() == 1
+        return not details.is_compiled and (is_again or volume(fed) > _LARGER * bucket.measured)
+
+    def run(
+        self, step: Callable[[], Any], bucket: Bucket, fed: Sizes, options: Options
+    ) -> tuple[Any, bool]:
+        """The step's result, and whether it must be planned again."""
+        plan = bucket.plan
+        assert plan
+        details = details_of(plan)
+        device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+        if (counts := cards.counts(device)) is None or (options.may_grow and details.guessed):
+            bucket.measured = volume(fed)
+            return step(), False
+        limit = limit_of(options, plan, plan.plain_peak_bytes, counts[0])
+        may_relax = self._may_relax(plan) and fed == bucket.sizes and not limit.is_share
+        enough = min(limit.bytes, plan.peak_bytes) if may_relax else limit.bytes
+        may_trace = details.launches <= _MOST_TRACED
+        result, used = step_peaks(step, device, counts, enough, may_trace)
+        if used is None or bucket.plan is not plan:
+            return result, False
+        bucket.measured = max(bucket.measured, volume(fed))
+        logger.debug("A step took %d bytes at most, and was planned at %d.", used, plan.peak_bytes)
+        if used > limit.bytes and not (details.is_at_floor or self._is_spent):
+            self._tightenings += 1
+            self.stretch = min(plan.peak_bytes / used, 0.9 * (self.stretch or 1))
+            return result, True
+        if used > limit.bytes / (USABLE if limit.has_holes else 1):
+            if not (details.is_below_floor and self.stretch is None) and "met" not in options.said:
+                options.said.add("met")
+                warnings.warn(
+                    f"{limit.asked} was passed: a step of {details.work} took "
+                    f"{format_bytes(used)}, and no leaner plan was found. "
+                    + ways_out(limit, details.batch, result=details.result_bytes),
+                    stacklevel=2,
+                )
+        elif may_relax and (stretch := _relaxed(plan, used, limit.bytes)):
+            self.stretch = stretch
+            return result, True
+        return result, False
+
+    @property
+    def is_tightened(self) -> bool:
+        return bool(self._tightenings)
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._tightenings >= _MOST_TIGHTENINGS
+
+    def _may_relax(self, plan: Plan) -> bool:
+        """Once only. A bound holds for all data, which a measured step could not promise."""
+        details = details_of(plan)
+        is_dear = details.extra_compute > _WORTH_A_TRACE
+        return self.stretch is None and is_dear and bool(details.guessed or not details.is_bounded)
+
+
+def _relaxed(plan: Plan, used: int, limit: float) -> float | None:
+    """Only half of the room is taken, since another plan's estimate may be off in other ways."""
+    if details_of(plan).guessed:
+        stretch = plan.peak_bytes / max(used, 1) / 2
+        return stretch if stretch * limit > 2 * plan.peak_bytes else None
+    spare = plan.peak_bytes - used
+    return 1 + spare / 2 / limit if spare > limit / 4 and used < WELL_USED * limit else None

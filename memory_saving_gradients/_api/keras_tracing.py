@@ -1,0 +1,124 @@
+"""Traces one of a Keras model's three steps with the options for its batch."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from .._options import Checked, Options
+from .._pipeline.forward_step import plan_when_traced
+from .._tensorflow import autograph, functions
+from .._tensorflow.keras_metrics import named_metrics
+from .._transforms.inline import inlining_calls
+from . import switch
+from .keras_layers import LayerCheckpoints
+from .keras_running import Runner
+from .rehearsal import needs_rehearsal, rehearse
+
+Step = Callable[..., Any]
+
+
+class Tracer:
+    def __init__(
+        self,
+        model: Any,
+        source: Callable[[], Options | None],
+        runner: Runner,
+        training: Runner,
+        is_patch: bool,
+    ) -> None:
+        self._model, self._source, self._is_patch = model, source, is_patch
+        self._runner, self._training = runner, training
+        self._trains, options = runner is training, source()
+        # A patch's checkpoints are tensors and their names, and never layers.
+        given = options.checkpoints if options and self._trains and not is_patch else ""
+        self._layers = None if isinstance(given, str) else LayerCheckpoints(model, given)
+        self._traced: Any = None
+
+    def forget(self) -> None:
+        self._traced = None
+
+    def wrap(self, step: Any) -> Step:
+        if not isinstance(step, tf.types.experimental.GenericFunction):
+            return self._planned(step)
+        # Its own traces are cached, with or without the rewrite, and whatever their sizes.
+        inner, is_compiled = self._planned(step.python_function), functions.is_jit_compiled(step)
+
+        @autograph.unconverted
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if not (self._trains or self._runner.run):
+                return step(*args, **kwargs)
+            if self._traced is None:
+                self._traced = tf.function(inner, jit_compile=is_compiled, reduce_retracing=True)
+            return self._traced(*args, **kwargs)
+
+        return traced
+
+    def _planned(self, step: Step) -> Step:
+        @autograph.unconverted
+        def planned(data: Any, *args: Any, **kwargs: Any) -> Any:
+            def call(data: Any) -> Any:
+                return autograph.converted(step)(data, *args, **kwargs)
+
+            # A function of the user's own that predicts may be exported, and is left as it is.
+            options = self._source()
+            if not options or not (self._trains or (self._runner.run and tf.inside_function())):
+                return call(data)
+            options, checked = self._own(options), None
+            if needs_rehearsal() and (self._trains or not options.may_grow):
+                hinted = self._for_batch(options, data)
+                rehearsal = partial(self._trace, call, options)
+                checked = rehearse(rehearsal, data, hinted.shape_hints, hinted)
+            return self._trace(call, options, data, checked)
+
+        return planned
+
+    def _own(self, options: Options) -> Options:
+        if self._trains:
+            return replace(options, is_training=self._is_patch or self._runner.has_run)
+        is_share = options.budget and options.budget.is_share and not options.is_plain
+        # A share is one of the training step, and so becomes a ceiling once that is known.
+        is_replaced = is_share and (options.device_memory or self._training.plans)
+        budget = None if is_replaced else options.budget
+        return replace(options, checkpoints="memory", budget=budget, is_training=True)
+
+    def ceiling(self) -> int:
+        """The peak that training has, or may have."""
+        options, plans = self._source(), self._training.plans
+        share = options.budget.amount if options and options.budget and options.may_grow else 0
+        return max((max(p.peak_bytes, int(share * p.plain_peak_bytes)) for p in plans), default=0)
+
+    def _for_batch(self, options: Options, data: Any) -> Options:
+        bucket, owner = self._runner.owner(0 if self._trains else self.ceiling())
+        hints, others = bucket.hints(self._model, data, options.shape_hints)
+        # Hints for tensors inside the training step may name none of another step's.
+        return replace(options, shape_hints=(*hints, *others * self._trains), owner=owner)
+
+    def _trace(self, call: Step, options: Options, data: Any, checked: Checked | None) -> Any:
+        options, asked = replace(self._for_batch(options, data), checked=checked), []
+
+        def source() -> Options:
+            asked.append(True)
+            layers = self._layers
+            return replace(options, checkpoints=layers.resolved()) if layers else options
+
+        with contextlib.ExitStack() as stack:
+            if self._layers:
+                stack.enter_context(self._layers.watching())
+            if not (self._trains or (options.is_plain and not checked)):
+                plan_when_traced(options)
+                stack.enter_context(inlining_calls())
+            with named_metrics, switch.in_this_thread(source):
+                result = call(data)
+        if self._trains and not asked and not self._is_patch:
+            warnings.warn(
+                f"enable had no effect on {self._model.name!r}: tracing its train_step called "
+                "neither tf.GradientTape nor tf.gradients. If a tf.function traced earlier "
+                "does, call enable before the first step.",
+                stacklevel=2,
+            )
+        return result

@@ -1,0 +1,71 @@
+"""Plans a step that takes no gradients, as in evaluation and prediction. Only chunks help it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import tensorflow as tf
+
+from .._analysis import costs, whole_step
+from .._analysis.checkpoints import Selection
+from .._analysis.shapes import Shape, Shapes, assumed_shapes, resolve_hints
+from .._analysis.step import Shadows, Step, Surroundings, parents_first
+from .._options import Options
+from .._tensorflow import control_flow, functions, graphs, op_types
+from .._transforms.edits import Edits
+from .._transforms.fallback import surviving
+from .planning import Task, carry_out
+from .whole_step import conclude, has_calls, planning
+
+
+def plan_when_traced(options: Options) -> None:
+    """The function that is being traced. Each replica calls this, and gets a plan of its own."""
+    graph = tf.compat.v1.get_default_graph()
+    if not functions.will_finish(graph):
+        return
+    hints: dict[str, Shape] = graphs.attached(graph, "hints", dict)
+    hints.update(resolve_hints(graph, options.shape_hints))
+    devices: list[str] = graphs.attached(graph, "replicas", list)
+    if not devices:
+        state = functions.new_variables(graph), control_flow.compiled_by_xla(graph)
+        functions.when_traced(graph, partial(_finish, graph, devices, hints, options, *state))
+    devices.append(costs.device_name(tf.no_op().device))
+
+
+def _finish(
+    graph: tf.Graph,
+    devices: Sequence[str],
+    hints: dict[str, Shape],
+    options: Options,
+    made: functions.Made,
+    is_compiled: bool,
+) -> None:
+    if has_calls(graph) or whole_step.is_draft(made):
+        return
+    options = replace(options, policy=None)
+    with planning(graph, is_compiled), surviving(graph):
+        live = whole_step.live_ops(graph)
+        ops = parents_first(sorted(live, key=graphs.creation_index), live)
+        shapes, parts = assumed_shapes(ops, ops, hints, options.room), [ops]
+        if len(set(devices)) > 1:
+            parts = [[op for op in ops if costs.device_name(op.device) == d] for d in set(devices)]
+        tasks = [_task(part, live, shapes, options) for part in parts if part]
+        conclude(carry_out(tasks, Edits()) if tasks else [])
+
+
+def _task(
+    ops: Sequence[tf.Operation], live: whole_step.Live, shapes: Shapes, options: Options
+) -> Task:
+    graph, own = ops[0].graph, set(ops)
+    results = [tensor for tensor in graph.outputs if tensor.op in own]
+    results += [
+        tensor
+        for op in ops
+        for tensor in op.outputs
+        if op.type not in op_types.SOURCES
+        and any(reader in live and reader not in own for reader in tensor.consumers())
+    ]
+    around = Surroundings(ops, frozenset(live) - own, results, ())
+    first_new = graphs.next_creation_index(graph)
+    step = Step(graph, ops, [], frozenset(), results, [], [], Shadows(), around, first_new)
+    return Task(step, shapes, Selection("memory"), options, [options])

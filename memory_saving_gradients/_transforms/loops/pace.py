@@ -1,0 +1,20 @@
+"""Bounds how many of a loop's iterations TensorFlow runs side by side."""
+
+from collections.abc import Iterable
+
+import tensorflow as tf
+
+from ..._analysis.bodies import running_bytes
+from ..._analysis.shapes import Shapes
+from ..._tensorflow import graphs, op_types
+
+
+def pace_loops(ops: Iterable[tf.Operation], shapes: Shapes, spare: float) -> None:
+    """A plan counts one iteration's temporaries. Each further one must fit in the `spare` bytes.
+
+    What needs no carry runs ahead, as an LSTM's product with its input does by 32 steps in Keras.
+    """
+    for loop in (op for op in ops if op.type in op_types.LOOPS):
+        most = 1 + int(max(spare, 0) // max(running_bytes(loop, shapes), 1))
+        if most < loop.get_attr("parallel_iterations"):
+            graphs.set_attribute(loop, "parallel_iterations", most)

@@ -1,0 +1,87 @@
+"""Where the library runs the step, a limit is held against the allocator's count."""
+
+from unittest import mock
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from allocator import working_memory
+from support import WIDTH, assert_same, data
+
+import memory_saving_gradients as msg
+from benchmarks.measure import MIB, device
+from memory_saving_gradients._analysis import extract
+from memory_saving_gradients._api import gauge
+
+X = tf.constant(data())
+
+
+def stack(*first):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(WIDTH, "tanh", False, "orthogonal") for _ in range(30)]
+    model = keras.Sequential([keras.Input((WIDTH,)), *first, *layers])
+    model.compile(keras.optimizers.SGD(0.1), lambda _, z: tf.reduce_mean(z * z))
+    return model
+
+
+def settled(model):
+    """The worst peak after the first steps."""
+    for _ in range(7):
+        model.train_on_batch(X, X)
+    return working_memory(lambda: model.train_on_batch(X, X), is_warm=True)
+
+
+def misjudging(factor):
+    size = extract.Shapes.bytes
+    return mock.patch.object(extract.Shapes, "bytes", lambda *args: int(size(*args) * factor))
+
+
+def test_an_estimate_that_is_too_low_is_corrected_and_no_step_is_lost():
+    stock, model = stack(), msg.enable(stack(), memory_budget=10 * MIB)
+    with misjudging(1 / 4):
+        assert settled(model) <= 10 * MIB < settled(stock)
+    assert_same(model.get_weights(), stock.get_weights(), 1e-4)
+
+
+def test_an_estimate_that_is_too_high_gives_back_some_of_the_time():
+    model = msg.enable(stack(), memory_budget=24 * MIB)
+    with misjudging(3):
+        model.train_on_batch(X, X)
+        first = msg.last_plan()
+        assert settled(model) <= 24 * MIB
+    assert len(msg.last_plan().recomputed) < len(first.recomputed)
+
+
+def test_a_limit_that_no_plan_meets_in_fact_warns_once():
+    model = msg.enable(stack(), memory_budget=2 * MIB)
+    with misjudging(1 / 4), pytest.warns(UserWarning, match="was passed: a step") as said:
+        for _ in range(12):
+            model.train_on_batch(X, X)
+    assert len(said) == 1
+
+
+def test_the_users_peak_counter_stays_and_steady_steps_are_not_measured(monkeypatch):
+    measured, step_peaks = [], gauge.step_peaks
+    monkeypatch.setattr(gauge, "step_peaks", lambda *a: measured.append(a) or step_peaks(*a))
+    model = msg.enable(stack(), memory_budget=10 * MIB)
+    tf.zeros((64 * MIB,), tf.uint8)
+    before = tf.config.experimental.get_memory_info(device())["peak"]
+    for _ in range(6):
+        model.train_on_batch(X, X)
+    assert tf.config.experimental.get_memory_info(device())["peak"] == before
+    assert len(measured) == 1
+
+
+def test_a_step_runs_unmeasured_while_the_user_profiles_it():
+    model = msg.enable(stack(), memory_budget=10 * MIB)
+    assert 0 < msg.profile(model.train_on_batch, X, X).peak_bytes <= 10 * MIB
+
+
+def test_a_guess_starts_lean_and_relaxes_where_a_step_shows_wide_room():
+    halves = lambda x: tf.dynamic_partition(x, tf.cast(x[:, 0] > 0, tf.int32), 2)[0]  # noqa: E731
+    model = stack(keras.layers.Lambda(halves, output_shape=(WIDTH,)))
+    msg.enable(model, memory_budget="256MiB").train_on_batch(X, X)
+    assert msg.last_plan().recomputed and "is a guess" in " ".join(str(msg.last_plan()).split())
+    assert np.isfinite([model.train_on_batch(X, X) for _ in range(2)]).all()
+    assert not msg.last_plan().recomputed
