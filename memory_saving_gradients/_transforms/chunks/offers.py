@@ -36,9 +36,9 @@ _FURTHER = 4
 # By the default's rule, each further set must leave at most this share of the peak, and all the
 # extra work may come to this many forward passes.
 _GOOD_MARGIN, _FORWARD_PASSES = 0.7, 1.3
-# A step with no backward pass computes nothing twice, and its turns may be priced at this share
-# of it. They take less than that, since a chunk stays in the cache.
-_WITHOUT_GRADIENTS = 0.2
+# The same for a step with no backward pass, which only pays for turns. That fixes the peak, and the
+# loops that do not hold it then take larger chunks, so the plan is priced at about half of this.
+_WITHOUT_GRADIENTS = 0.3
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
 _MOST_TRIES = 4
