@@ -66,6 +66,8 @@ class Bucket:
     """Since the last trace."""
     measured: int = 0
     """The entries of the largest batch whose step was measured."""
+    stretch: float | None = None
+    """By how much its measured steps let the limit be relaxed."""
 
     def hints(
         self, model: Any, data: Any, given: Sequence[tuple[Any, Shape]]
@@ -135,5 +137,5 @@ class Buckets:
     def _grown(self, old: Bucket, sizes: Sizes, is_tentative: bool) -> Bucket:
         if old.is_open:
             self.all.append(old := Bucket({}, old.fullest))
-        old.sizes, old.is_tentative = sizes, is_tentative
+        old.sizes, old.is_tentative, old.stretch = sizes, is_tentative, None
         return old

@@ -17,6 +17,7 @@ from .buckets import Bucket, Sizes, volume
 
 logger = logging.getLogger("memory_saving_gradients")
 
+_PASSED = "was passed"
 _MOST_TIGHTENINGS = 4
 # A new trace is not worth less than this share of a step's time.
 _WORTH_A_TRACE = 0.03
@@ -28,8 +29,12 @@ _MOST_TRACED = 300_000
 
 class Gauge:
     def __init__(self) -> None:
-        self.stretch: float | None = None
+        self._stretch: float | None = None
         self._tightenings = 0
+
+    def stretch(self, bucket: Bucket) -> float | None:
+        """Room to spare counts only at the sizes that showed it, and a lack of room at all."""
+        return bucket.stretch or self._stretch
 
     def is_due(self, bucket: Bucket, fed: Sizes, options: Options) -> bool:
         """Not a trace's first step, which also folds constants and tries out kernels.
@@ -40,7 +45,7 @@ class Gauge:
             return False
         details = details_of(bucket.plan)
         is_again = bool(details.guessed) and bucket.steps.bit_count() == 1
-        return not details.is_compiled and (is_again or volume(fed) > _LARGER * bucket.measured)
+        return not details.is_checked and (is_again or volume(fed) > _LARGER * bucket.measured)
 
     def run(
         self, step: Callable[[], Any], bucket: Bucket, fed: Sizes, options: Options
@@ -54,7 +59,7 @@ class Gauge:
             bucket.measured = volume(fed)
             return step(), False
         limit = limit_of(options, plan, plan.plain_peak_bytes, counts[0])
-        may_relax = self._may_relax(plan) and fed == bucket.sizes and not limit.is_share
+        may_relax = self._may_relax(bucket, plan) and fed == bucket.sizes and not limit.is_share
         enough = min(limit.bytes, plan.peak_bytes) if may_relax else limit.bytes
         may_trace = details.launches <= _MOST_TRACED
         result, used = step_peaks(step, device, counts, enough, may_trace)
@@ -64,19 +69,22 @@ class Gauge:
         logger.debug("A step took %d bytes at most, and was planned at %d.", used, plan.peak_bytes)
         if used > limit.bytes and not (details.is_at_floor or self._is_spent):
             self._tightenings += 1
-            self.stretch = min(plan.peak_bytes / used, 0.9 * (self.stretch or 1))
+            bucket.stretch = min(plan.peak_bytes / used, 0.9 * (self.stretch(bucket) or 1))
+            if bucket.stretch < (self._stretch or 1):
+                self._stretch, bucket.stretch = bucket.stretch, None
             return result, True
         if used > limit.bytes / (USABLE if limit.has_holes else 1):
-            if not (details.is_below_floor and self.stretch is None) and "met" not in options.said:
-                options.said.add("met")
+            was_told = details.is_below_floor and self.stretch(bucket) is None
+            if not (was_told or _PASSED in options.said):
+                options.said.add(_PASSED)
                 warnings.warn(
-                    f"{limit.asked} was passed: a step of {details.work} took "
+                    f"{limit.asked} {_PASSED}: a step of {details.work} took "
                     f"{format_bytes(used)}, and no leaner plan was found. "
                     + ways_out(limit, details.batch, result=details.result_bytes),
                     stacklevel=2,
                 )
         elif may_relax and (stretch := _relaxed(plan, used, limit.bytes)):
-            self.stretch = stretch
+            bucket.stretch = stretch
             return result, True
         return result, False
 
@@ -88,11 +96,12 @@ class Gauge:
     def _is_spent(self) -> bool:
         return self._tightenings >= _MOST_TIGHTENINGS
 
-    def _may_relax(self, plan: Plan) -> bool:
+    def _may_relax(self, bucket: Bucket, plan: Plan) -> bool:
         """Once only. A bound holds for all data, which a measured step could not promise."""
         details = details_of(plan)
         is_dear = details.extra_compute > _WORTH_A_TRACE
-        return self.stretch is None and is_dear and bool(details.guessed or not details.is_bounded)
+        is_first = self.stretch(bucket) is None and not self._tightenings
+        return is_first and is_dear and bool(details.guessed or not details.is_bounded)
 
 
 def _relaxed(plan: Plan, used: int, limit: float) -> float | None:

@@ -124,7 +124,7 @@ class Runner:
             )
         is_following = run.batches is not None
         return bucket, Owner(
-            on_plan, held, WORK[self._kind], is_following, self._gauge.stretch, ceiling
+            on_plan, held, WORK[self._kind], is_following, self._gauge.stretch(bucket), ceiling
         )
 
     def _own_bytes(self, device: str) -> int:

@@ -72,6 +72,7 @@ def describe(
         guessed=tuple(reading.guesses.names),
         is_bounded=reading.guesses.is_bounded,
         is_compiled=problem.is_serial,
+        is_checked=bool(reading.options.checked and reading.options.checked.peak),
         is_at_floor=not choice.has_room,
         is_below_floor=advice.is_below_floor,
         launches=len(trace.ticks)

@@ -46,6 +46,8 @@ class Details:
     is_bounded: bool = False
     """Whether sizes that depend on the data are taken at their largest."""
     is_compiled: bool = False
+    is_checked: bool = False
+    """Whether XLA's compiler has counted it."""
     is_at_floor: bool = False
     is_below_floor: bool = False
     launches: int = 0

@@ -50,7 +50,10 @@ def test_an_estimate_that_is_too_high_gives_back_some_of_the_time():
         model.train_on_batch(X, X)
         first = msg.last_plan()
         assert settled(model) <= 24 * MIB
-    assert len(msg.last_plan().recomputed) < len(first.recomputed)
+        assert len(msg.last_plan().recomputed) < len(first.recomputed)
+        # Other sizes have shown no room to spare.
+        model.train_on_batch(*[tf.concat([X, X[:64]], 0)] * 2)
+        assert msg.last_plan().peak_bytes <= 24 * MIB
 
 
 def test_a_limit_that_no_plan_meets_in_fact_warns_once():
