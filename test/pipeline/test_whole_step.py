@@ -227,7 +227,9 @@ def test_under_a_real_cap_growing_batches_train_where_plain_fit_runs_out():
         model.compile("sgd", loss)
         ids = tf.data.Dataset.from_tensor_slices([8, 16, 512]).map(lambda n: (tf.ones((16, n), tf.int32),) * 2)
         msg.enable(model, device_memory="auto").fit(ids, verbose=0, shuffle=False)
-        print("trained", msg.largest_batch(model, (np.ones((1, 512), "i4"),) * 2, device_memory="auto"))
+        largest = msg.largest_batch(model, (np.ones((1, 512), "i4"),) * 2, device_memory="auto")
+        msg.enable(model).fit(*[np.ones((3 * largest, 512), "i4")] * 2, largest, verbose=0)
+        print("trained", largest)
         try:
             msg.disable(model).fit(ids, verbose=0, shuffle=False)
         except tf.errors.ResourceExhaustedError:
@@ -236,4 +238,4 @@ def test_under_a_real_cap_growing_batches_train_where_plain_fit_runs_out():
         TF_CPU_BFC_MEM_LIMIT_IN_MB="72",
     )
     trained, largest, exhausted = output.split()
-    assert (trained, exhausted) == ("trained", "exhausted") and 16 <= int(largest) < 40
+    assert (trained, exhausted) == ("trained", "exhausted") and int(largest) >= 16

@@ -7,6 +7,7 @@ import re
 
 import keras
 import tensorflow as tf
+import tf_keras
 from support import ROOT
 
 FOLDER = ROOT / "memory_saving_gradients/_tensorflow"
@@ -31,6 +32,7 @@ def samples():
         .graph.get_operations(),
         *(function, concrete, concrete.graph, call, call._gradient_function.__self__),
         *(tf.float32, tf.ones([]), context.context(), keras.layers.Dense(1)),
+        tf_keras.layers.Dense(1),
     ]
 
 
