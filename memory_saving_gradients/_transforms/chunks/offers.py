@@ -36,9 +36,9 @@ _FURTHER = 4
 # By the default's rule, each further set must leave at most this share of the peak, and all the
 # extra work may come to this many forward passes.
 _GOOD_MARGIN, _FORWARD_PASSES = 0.7, 1.3
-# The same for a step with no backward pass, which only pays for turns. That fixes the peak, and the
-# loops that do not hold it then take larger chunks, so the plan is priced at about half of this.
-_WITHOUT_GRADIENTS = 0.3
+# The same for a step with no backward pass, which only pays for turns. With twice this and chunks
+# half the size, a language model's evaluation took up to 1.36x the time, for little less memory.
+_WITHOUT_GRADIENTS = 0.15
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
 _MOST_TRIES = 4
@@ -158,11 +158,9 @@ class Chunking:
         spared = sum(map(self._price, regions.gone))
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
-        # With no backward pass they are all that the step holds, so smaller ones are worth more.
-        scales = [0.5] * self._given.step.is_forward_only + [1, 2, 4]
         tries = [
-            [replace(c, rows=_balanced(math.ceil(c.rows * more), c.length)) for c, _ in measures]
-            for more in scales
+            [replace(c, rows=_balanced(c.rows * more, c.length)) for c, _ in measures]
+            for more in (1, 2, 4)
         ]
         times = [extra + sum(chunks.seconds(chunks.rows) for chunks in sized) for sized in tries]
         at = next((at for at, seconds in enumerate(times) if seconds <= self._allowed), 0)
