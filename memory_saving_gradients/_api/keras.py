@@ -189,8 +189,9 @@ class _Enabled:
         options, runner, newest = self._options(), self._runners[kind], last_plan()
         if options and options.device_memory is not None:
             runner.make_room(functools.partial(device_total, options.device_memory))
-        ceiling = self._tracers[kind].ceiling() if options and options.may_grow else 0
-        if kind != "train" and 0 < ceiling < (self._ceilings[kind] or ceiling + 1):
+        has_ceiling = kind != "train" and options and options.may_grow
+        ceiling = self._tracers[kind].ceiling() if has_ceiling else 0
+        if 0 < ceiling < (self._ceilings[kind] or ceiling + 1):
             self._ceilings[kind] = ceiling
             runner.forget(lambda plan: plan.peak_bytes > ceiling)
         others = (other.plan for other in self._runners.values() if other is not runner)

@@ -10,8 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from .._analysis import costs
+from .._analysis.constants import static_bytes
 from .._mistakes import UsageError
 from .._options import Options, Owner
+from .._pipeline.advice import less_input
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
 from .._tensorflow import cards, keras_classes, keras_data
@@ -118,7 +120,7 @@ class Runner:
         if options and options.device_memory is not None:
             device = costs.device_name(tf.no_op().device if tf.inside_function() else "")
             fed = [t for t in leaves(run.batches) if isinstance(t, tf.Tensor)]
-            here = sum(_bytes(t) for t in fed if costs.device_name(t.device) == device)
+            here = sum(static_bytes(t) for t in fed if costs.device_name(t.device) == device)
             run.others.setdefault(
                 device, max(cards.in_use(device) - self._own_bytes(device) - here, 0)
             )
@@ -130,7 +132,7 @@ class Runner:
     def _own_bytes(self, device: str) -> int:
         """Of the model's variables and its optimizer's. A step of evaluation touches only some."""
         variables = keras_classes.variables_of(self._model)
-        return sum(_bytes(v) for v in variables if costs.device_name(v.device) == device)
+        return sum(static_bytes(v) for v in variables if costs.device_name(v.device) == device)
 
     def _step(self, seen: Seen) -> Any:
         fed, options = sizes_of(seen.batches or ()), self._source()
@@ -182,10 +184,6 @@ class Runner:
         return result
 
 
-def _bytes(tensor: Any) -> int:
-    return int((tf.TensorShape(tensor.shape).num_elements() or 0) * tf.as_dtype(tensor.dtype).size)
-
-
 def _when_out_of_memory(
     error: tf.errors.OpError, plan: Plan | None, options: Options | None, kind: str
 ) -> str:
@@ -199,7 +197,7 @@ def _when_out_of_memory(
     )
     if details.guessed:
         text += f"That rests on a guess at the size of {details.guessed[0]}. "
-    smaller = "smaller or shorter inputs" if details.batch == 1 else "a smaller batch"
+    smaller = less_input(details.batch)
     if details.is_at_floor:
         text += f"No plan needs less, so use {smaller}, or free other tensors."
     elif options and options.device_memory is not None:

@@ -193,12 +193,16 @@ def ways_out(limit: Limit, batch: int, is_bound: bool = False, result: int = 0) 
             "The variables alone fill the device, and no plan shrinks them. Use an optimizer with "
             "less state, train fewer weights (as with LoRA), or keep them in half precision."
         )
-    smaller = "smaller or shorter inputs" if batch == 1 else "a smaller batch"
+    smaller = less_input(batch)
     if _MAIN_CAUSE * limit.bytes < result:
         return f"Its result alone takes {format_bytes(result)}. Return less, or use {smaller}."
     if limit.others:
         return "Free the other tensors, such as another model's or a dataset's, or raise the limit."
     return f"Raise the limit{', keep less' if is_bound else ''} or use {smaller}."
+
+
+def less_input(batch: int) -> str:
+    return "smaller or shorter inputs" if batch == 1 else "a smaller batch"
 
 
 def result_bytes(extraction: Extraction) -> int:

@@ -149,7 +149,7 @@ def details_of(plan: Plan) -> Details:
 def beside(plan: Plan, others: Sequence[Plan]) -> Plan:
     """The same plan, whose text also has a line on each of the others."""
     details = replace(details_of(plan), others=tuple(others))
-    return replace(plan, _details=details) if others else plan
+    return replace(plan, _details=details)
 
 
 def _change(peak: int, plain: int) -> str:
