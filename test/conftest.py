@@ -67,4 +67,4 @@ def empty_device(monkeypatch):
     """Under `device_memory`, what earlier tests have left on the device would count."""
     from memory_saving_gradients._tensorflow import cards
 
-    monkeypatch.setattr(cards, "counts", lambda _: None)
+    monkeypatch.setattr(cards, "counts", lambda *_: None)

@@ -61,6 +61,8 @@ class Bucket:
     is_open: bool = False
     """Whether a trace rests on the sizes."""
     function: Any = None
+    inner: Any = None
+    """What stands for a step that the user has made a `tf.function` of its own."""
     plan: Plan | None = None
     steps: int = 0
     """Since the last trace."""

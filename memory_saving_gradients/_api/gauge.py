@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from .._options import Options
 from .._pipeline.advice import ways_out
 from .._pipeline.compiler import WELL_USED, limit_of
@@ -28,7 +30,8 @@ _MOST_TRACED = 300_000
 
 
 class Gauge:
-    def __init__(self) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
+        self._strategy = strategy
         self._stretch: float | None = None
         self._tightenings = 0
 
@@ -55,7 +58,8 @@ class Gauge:
         assert plan
         details = details_of(plan)
         device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
-        if (counts := cards.counts(device)) is None or (options.may_grow and details.guessed):
+        counts = cards.counts(device, self._strategy)
+        if counts is None or (options.may_grow and details.guessed):
             bucket.measured = volume(fed)
             return step(), False
         limit = limit_of(options, plan, plan.plain_peak_bytes, counts[0])
@@ -101,7 +105,7 @@ class Gauge:
         details = details_of(plan)
         is_dear = details.extra_compute > _WORTH_A_TRACE
         is_first = self.stretch(bucket) is None and not self._tightenings
-        return is_first and is_dear and bool(details.guessed or not details.is_bounded)
+        return is_first and is_dear and not details.is_bounded
 
 
 def _relaxed(plan: Plan, used: int, limit: float) -> float | None:

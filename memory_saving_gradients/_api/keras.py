@@ -169,14 +169,12 @@ class _Enabled:
             before = getattr(model, name)
             make(*args, **kwargs)
             if getattr(model, name) is not before:
-                self._tracers[kind].forget()
                 setattr(model, name, runner.watch(getattr(model, name), remake))
             self._review(kind)
             return getattr(model, name)
 
         def remake() -> Any:
             watching = getattr(model, name)
-            self._tracers[kind].forget()
             make(force=True)
             fresh = getattr(model, name)
             setattr(model, name, watching)

@@ -48,7 +48,7 @@ class Runner:
     def __init__(self, model: Any, kind: str, source: Callable[[], Options | None]) -> None:
         """`source` gives None once the model is no longer followed."""
         self._model, self._kind, self._source = model, kind, source
-        self._buckets, self._gauge = Buckets(), Gauge()
+        self._buckets, self._gauge = Buckets(), Gauge(model.distribute_strategy)
         self._unseen = Bucket({})
         """For batches that cannot be looked at, and for calls of the step from elsewhere."""
         self._remake: Callable[[], Function] | None = None
@@ -71,6 +71,11 @@ class Runner:
         is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
         return getattr(self._thread, "run", None) or (self._latest if is_replica else None)
 
+    @property
+    def bucket(self) -> Bucket:
+        """That of the trace now under way."""
+        return run.bucket if (run := self.run) else self._unseen
+
     def watch(self, function: Function, remake: Callable[[], Function]) -> Function:
         """`remake` gives another such function, which has no traces yet."""
         self._spare, self._last, self._remake = function, None, remake
@@ -88,7 +93,8 @@ class Runner:
         """Each bucket keeps its sizes, and is traced again when it is next used."""
         for bucket in (*self._buckets.all, *[self._unseen] * (is_stale is None)):
             if is_stale is None or (bucket.plan and is_stale(bucket.plan)):
-                bucket.function, bucket.plan, bucket.is_open = None, None, False
+                bucket.function = bucket.inner = bucket.plan = None
+                bucket.is_open = False
 
     def make_room(self, total: Callable[[str], int]) -> None:
         """For tensors that have come since a plan was made, such as an optimizer's state."""
@@ -96,7 +102,7 @@ class Runner:
         def is_crowded(plan: Plan) -> bool:
             device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
             room = total(device) - plan.resident_bytes - plan.peak_bytes
-            held = cards.in_use(device) or self._own_bytes(device)
+            held = cards.in_use(device, self._model.distribute_strategy) or self._own_bytes(device)
             return 0 < _CROWDED * room < held - plan.resident_bytes
 
         self.forget(is_crowded)

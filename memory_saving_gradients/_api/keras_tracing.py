@@ -37,10 +37,6 @@ class Tracer:
         # A patch's checkpoints are tensors and their names, and never layers.
         given = options.checkpoints if options and self._trains and not is_patch else ""
         self._layers = None if isinstance(given, str) else LayerCheckpoints(model, given)
-        self._traced: Any = None
-
-    def forget(self) -> None:
-        self._traced = None
 
     def wrap(self, step: Any) -> Step:
         if not isinstance(step, tf.types.experimental.GenericFunction):
@@ -52,9 +48,10 @@ class Tracer:
         def traced(*args: Any, **kwargs: Any) -> Any:
             if not (self._trains or self._runner.run):
                 return step(*args, **kwargs)
-            if self._traced is None:
-                self._traced = tf.function(inner, jit_compile=is_compiled, reduce_retracing=True)
-            return self._traced(*args, **kwargs)
+            bucket = self._runner.bucket
+            if bucket.inner is None:
+                bucket.inner = tf.function(inner, jit_compile=is_compiled, reduce_retracing=True)
+            return bucket.inner(*args, **kwargs)
 
         return traced
 

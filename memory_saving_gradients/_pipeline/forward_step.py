@@ -47,8 +47,8 @@ def _finish(
         live = whole_step.live_ops(graph)
         ops = parents_first(sorted(live, key=graphs.creation_index), live)
         shapes, parts = assumed_shapes(ops, ops, hints, options.room), [ops]
-        if len(set(devices)) > 1:
-            parts = [[op for op in ops if costs.device_name(op.device) == d] for d in set(devices)]
+        if len(own := sorted(set(devices))) > 1:
+            parts = [[op for op in ops if costs.device_name(op.device) == d] for d in own]
         tasks = [_task(part, live, shapes, options) for part in parts if part]
         conclude(carry_out(tasks, Edits()) if tasks else [])
 

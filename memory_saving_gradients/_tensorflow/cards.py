@@ -35,12 +35,14 @@ def _limits() -> dict[str, int]:
     return {device.name: int(device.memory_limit) for device in devices}
 
 
-def counts(device: str) -> tuple[int, int] | None:
+def counts(device: str, strategy: tf.distribute.Strategy | None = None) -> tuple[int, int] | None:
     """The bytes in use and the allocator's peak, if it counts for this device alone.
 
     A CPU's allocator counts only under TF_CPU_ALLOCATOR_USE_BFC, and its replicas share it.
+    Keras 3 calls a step outside its model's `strategy`, which must then be given.
     """
-    is_shared = "/cpu:" in device and tf.distribute.get_strategy().num_replicas_in_sync > 1
+    replicas = (strategy or tf.distribute.get_strategy()).num_replicas_in_sync
+    is_shared = "/cpu:" in device and replicas > 1
     is_here = _index(device) is not None or device.startswith("/cpu:")
     if is_shared or not (is_here and tf.compat.v1.executing_eagerly_outside_functions()):
         return None
@@ -51,8 +53,8 @@ def counts(device: str) -> tuple[int, int] | None:
     return (info["current"], info["peak"]) if info["peak"] else None
 
 
-def in_use(device: str) -> int:
-    return (counts(device) or (0, 0))[0]
+def in_use(device: str, strategy: tf.distribute.Strategy | None = None) -> int:
+    return (counts(device, strategy) or (0, 0))[0]
 
 
 def allocatable(device: str, named: int) -> int:
