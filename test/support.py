@@ -229,9 +229,10 @@ def counting_copies():
 
 
 @contextlib.contextmanager
-def forced_chunks(rows, dim=0):
+def forced_chunks(rows, dim=0, tiles=None):
     """Under a roomy budget, chunks all that follows this axis of the first input, however small.
 
+    With `tiles`, ops may have windows, and loops end after so many convolutions.
     Yields a list, which gets an entry each time that a run takes a loop's tensors whole.
     """
     whole_runs = []
@@ -246,10 +247,11 @@ def forced_chunks(rows, dim=0):
             return self.plain
         own = offers.Chunking(self._reading, self.plain.offer, lambda o: [o], (), self.edits)
         (seed,) = next(op for op in own._ops if op.name in ("x", "xs_0")).outputs
-        sizes = own._rules.sizes
-        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), own._rules, None)
+        rules, sizes = own._windowed if tiles else own._rules, own._rules.sizes
+        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), rules, None)
+        cuts = tiles and own._cuts.every(tiles, axes, keeps_skips=bool(rows % 2))
         large = [t for t in own._tensors if (t.op, t.value_index) in axes]
-        if not (found := regions.find_regions(own._ops, own._needed, large, own._rules, {}, axes)):
+        if not (found := regions.find_regions(own._ops, own._needed, large, rules, {}, axes, cuts)):
             return self.plain
         (offer,) = own._priced(found)[1]()
         problem = offer.problem.with_rows(dict.fromkeys(offer.problem.chunks, rows))

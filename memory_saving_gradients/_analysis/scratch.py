@@ -74,6 +74,19 @@ def scratch_bytes(
     return size, size
 
 
+def scratch_of_tiles(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
+    """On a CPU: what a tile takes however small it is, and what shrinks with it."""
+    size = scratch_bytes(op, shapes)[0]
+    if runtime.uses_onednn() or not op.type.startswith(("Conv2DBack", "Conv3DBack")):
+        return 0, size
+    one = _unfolded(op, shapes, 1)
+    if op.type.startswith("Conv2D"):
+        return _UNFOLD_BYTES, one
+    is_single = op.type in op_types.INPUT_GRADIENTS and shapes.of(op.inputs[2])[:1] == (1,)
+    most = _MOST_UNFOLDED * sum(map(shapes.bytes, (*op.inputs, *op.outputs)))
+    return 0 if is_single or one > most else runtime.last_cache_bytes(), min(one, most)
+
+
 def _running(op: tf.Operation, shapes: Shapes) -> int:
     """A body's own tensors, and the scratch space of its hungriest kernel."""
     inner = [(body, shapes.inside(op, body)) for body in bodies_of(op)]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.framework import auto_control_deps_utils, func_graph, ops
 from tensorflow.python.ops import (
     cond_v2,
@@ -194,6 +195,24 @@ def get_item(items: tf.Tensor, index: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 def set_item(index: tf.Tensor, items: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
     return list_ops.tensor_list_set_item(items, index, item)
+
+
+def write_rows(
+    whole: tf.Tensor, part: tf.Tensor, dim: int, start: Any, size: Any, is_compiled: bool
+) -> tf.Tensor:
+    """The kernel writes over `whole` if nothing else holds it, as with a loop's own variable."""
+    begin = [start if at == dim else 0 for at in range(part.shape.rank)]
+    if is_compiled:
+        written = gen_xla_ops.xla_dynamic_update_slice(whole, part, tf.stack(begin))
+        return tf.ensure_shape(written, whole.shape)
+    return tf.raw_ops.TensorStridedSliceUpdate(
+        input=whole,
+        begin=begin,
+        end=[number + size for number in begin],
+        strides=[1] * len(begin),
+        value=part,
+        end_mask=2 ** len(begin) - 1 - 2**dim,
+    )
 
 
 def split_rows(tensor: tf.Tensor) -> tf.Tensor:

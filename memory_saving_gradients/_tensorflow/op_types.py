@@ -142,22 +142,27 @@ BATCHED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(CONVOLUTIONS - {"Conv"}, (0,)),
     **dict.fromkeys(_family("AvgPool AvgPool3D MaxPool MaxPool3D"), (0,)),
     **dict.fromkeys(
-        _family("ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad"), (0,)
+        _family("ResizeBicubic ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad"),
+        (0,),
     ),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), (0,)),
     **dict.fromkeys(INPUT_GRADIENTS, (2,)),
     **dict.fromkeys(FILTER_GRADIENTS, (0, 2)),
     **dict.fromkeys(("AvgPoolGrad", "AvgPool3DGrad"), (1,)),
     **dict.fromkeys(("MaxPoolGrad", "MaxPool3DGrad"), (0, 1, 2)),
-    "ResizeBilinearGrad": (0, 1),
+    **dict.fromkeys(("ResizeBicubicGrad", "ResizeBilinearGrad"), (0, 1)),
 }
 # Each maps to its input that gives the output's shape.
 SHAPED_BY = {
     **dict.fromkeys(_family("BroadcastTo Reshape"), 1),
     **dict.fromkeys(_family("AvgPool3DGrad AvgPoolGrad Fill StatelessRandomUniformV2"), 0),
     **dict.fromkeys(INPUT_GRADIENTS | {"StridedSliceGrad"}, 0),
-    "Slice": 2,
+    **dict.fromkeys(("ScatterNd", "Slice"), 2),
 }
 # The shapes of their outputs depend on the values of their integer inputs.
-SIZED_BY_VALUES = ALL_REDUCTIONS | PADS | {*SHAPED_BY, "ExpandDims", "Tile"}
+SIZED_BY_VALUES = (ALL_REDUCTIONS | PADS | set(SHAPED_BY)) | _family(
+    "BatchToSpaceND ExpandDims MirrorPadGrad ResizeBicubic ResizeBilinear ResizeNearestNeighbor "
+    "ResizeNearestNeighborGrad SpaceToBatchND SplitV StridedSlice Tile UnsortedSegmentSum"
+)
 # Where data enters a step. tf.distribute unpacks its inputs in a cond.
 FED = BRANCHES | {"IteratorGetNext", "OptionalGetValue", "Placeholder"}

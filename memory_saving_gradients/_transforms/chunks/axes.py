@@ -10,6 +10,8 @@ from ..._analysis.effects import is_orderable, through_identities
 from ..._tensorflow import op_types
 from .labels import Labels, labels_of
 from .sizes import Size, Sizes
+from .window_rules import windows_of
+from .windows import Indexed, Stencil, Window
 
 # A chunk of these draws can be made by advancing the counter, which gives four numbers at a time.
 _DRAWN_IN_FOURS = (tf.bfloat16, tf.float16, tf.float32)
@@ -31,6 +33,8 @@ class Split(NamedTuple):
     outputs: tuple[Axis | None, ...]
     ones: tuple[tuple[int, int], ...] = ()
     """The dimensions that lack the axis only while their size is 1. Outputs count after inputs."""
+    window: Window | None = None
+    """Set if the op reads other rows than it writes."""
 
     def places(self) -> list[tuple[tf.Tensor, Axis]]:
         """The inputs and outputs that have the axis."""
@@ -44,12 +48,21 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
 
 class Rules:
     def __init__(
-        self, sizes: Sizes, splits_draws: bool, barred: Container[tf.Operation] = ()
+        self,
+        sizes: Sizes,
+        splits_draws: bool,
+        barred: Container[tf.Operation] = (),
+        has_windows: bool = False,
     ) -> None:
         """The `barred` ops are another plan's, and join no loop of this one."""
         self.sizes, self._splits_draws, self._barred = sizes, splits_draws, barred
         self.has_rule, self.split = cache(self._has_rule), cache(self._split)
+        self._has_windows, self.windows = has_windows, cache(lambda op: windows_of(op, sizes))
         self._labels: dict[tf.Operation, Labels | None] = {}
+
+    def with_windows(self) -> "Rules":
+        """Under these, an axis may change its length from one op to the next."""
+        return Rules(self.sizes, self._splits_draws, self._barred, has_windows=True)
 
     def labels(self, op: tf.Operation) -> Labels | None:
         if op not in self._labels:
@@ -68,6 +81,8 @@ class Rules:
             return None
         follow = self._through_reshape if op.type in op_types.RESHAPES else self._through_labels
         split = follow(op, at, axis, is_output)
+        if self._has_windows and not split:
+            split = self._through_window(op, at + len(op.inputs) * is_output, axis)
         # At run time, one factor of a merged dimension is found by dividing by the others.
         return split if split and all(any(self.factors(*p)) for p in split.places()) else None
 
@@ -75,9 +90,35 @@ class Rules:
         self, op: tf.Operation, at: int, axis: Axis, is_output: bool
     ) -> Split | None:
         pair = (op.outputs[0], op.inputs[0]) if is_output else (op.inputs[0], op.outputs[0])
-        other = None if at else self._reshaped(axis, *pair)
+        other = (
+            None if at else (self._rescaled if self._has_windows else self._reshaped)(axis, *pair)
+        )
+        if other is None:
+            return None
         given, made = (other, axis) if is_output else (axis, other)
-        return other and Split(op, (given, *[None] * (len(op.inputs) - 1)), (made,))
+        axes = (given, *[None] * (len(op.inputs) - 1), made)
+        fine = frozenset([0 if given.length > made.length else len(op.inputs)])
+        dims = tuple(own and own.dim for own in axes)
+        window = Stencil(dims, fine=fine, stride=None, is_exact=True)
+        return Split(
+            op, axes[:-1], axes[-1:], window=None if axis.length == other.length else window
+        )
+
+    def _through_window(self, op: tf.Operation, place: int, axis: Axis) -> Split | None:
+        tensors = (*op.inputs, *op.outputs)
+        window = next((w for w in self.windows(op) if w.dims[place] == axis.dim), None)
+        # The gradient of a gather with batch dimensions sums into them all, flattened.
+        may_merge = op.type == "UnsortedSegmentSum" and isinstance(window, Indexed)
+        if window is None or not (may_merge or self.is_plain(tensors[place], axis)):
+            return None
+        axes = [
+            None if dim is None else Axis(dim, self.sizes.of(tensor)[dim], self.sizes.one)
+            for tensor, dim in zip(tensors, window.dims, strict=True)
+        ]
+        axes[place] = axis
+        if not all(min(own.length) > 0 for own in axes if own):
+            return None
+        return Split(op, (*axes[: len(op.inputs)],), (*axes[len(op.inputs) :],), window=window)
 
     def _through_labels(
         self, op: tf.Operation, at: int, axis: Axis, is_output: bool
@@ -109,9 +150,28 @@ class Rules:
                 trailing = product(dims[dim + 1 :])
                 if not _divides(trailing, after):
                     return None
-                return Axis(
-                    dim, axis.length, tuple(a // t for a, t in zip(after, trailing, strict=True))
-                )
+                return Axis(dim, axis.length, _quotient(after, trailing))
+        return None
+
+    def _rescaled(self, axis: Axis, source: tf.Tensor, target: tf.Tensor) -> Axis | None:
+        """The axis that has as many runs, with all that is left of its dimension as its length.
+
+        So where an upsampling merges `(rows, 2)`, the axis has twice the rows after it.
+        """
+        product, one, own, dims = (
+            self.sizes.product,
+            self.sizes.one,
+            *map(self.sizes.of, (source, target)),
+        )
+        if not _divides(axis.length, through := product(own[: axis.dim + 1])):
+            return None
+        runs = _quotient(through, axis.length)
+        for dim in range(len(dims)):
+            leading, through = product(dims[:dim]), product(dims[: dim + 1])
+            if _divides(leading, runs) and _divides(runs, through) and through != runs:
+                length = _quotient(through, runs)
+                is_scaled = _divides(*sorted([length, axis.length]))
+                return Axis(dim, length, one) if is_scaled else None
         return None
 
     def factors(self, tensor: tf.Tensor, axis: Axis) -> tuple[int | None, int | None]:
@@ -128,6 +188,10 @@ class Rules:
 
 def _divides(part: Size, whole: Size) -> bool:
     return all(p and w and not w % p for p, w in zip(part, whole, strict=True))
+
+
+def _quotient(whole: Size, part: Size) -> Size:
+    return tuple(w // p for w, p in zip(whole, part, strict=True))
 
 
 def _is_philox(op: tf.Operation) -> bool:

@@ -14,10 +14,13 @@ from ..._report import progress
 from ..._tensorflow import concrete, formulas, graphs
 from ..._tensorflow.host import on_host
 from ..edits import Edits
+from ..pooling import pool_again
 from .axes import Rules, operands
+from .body import Builder
 from .loop import ChunkLoop
 from .merging import Chunked
 from .regions import Loop
+from .tile_loop import TileLoop
 from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
@@ -34,13 +37,14 @@ class Built:
         self.results: dict[Key, tf.Tensor] = {}
         self._gone: set[tf.Operation] = set()
         self._traced: Traced = {}
+        self._tiled: list[tf.Tensor] = []
 
     def add(self, chunked: Chunked, rows: Mapping[Merged, int]) -> list[tf.Tensor]:
         """Returns a flag for each loop that might have to run whole.
 
         It is set where that takes more memory than was planned.
         """
-        regions, rules, overflows = chunked.regions, chunked.rules, []
+        regions, rules, overflows = chunked.regions, chunked.regions.rules, []
         graph, shapes = regions.loops[0].splits[0].op.graph, WholeShapes(rules, regions.derived)
         self._gone |= regions.gone
         with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
@@ -51,13 +55,16 @@ class Built:
                 for at, (loop, op) in enumerate(zip(regions.loops, chunked.ops, strict=True)):
                     progress.say(f"building loop {at + 1} of {len(regions.loops)}")
                     with graph.device(op.device):
-                        built = ChunkLoop(loop, rows[op], rules, shapes)
+                        built = (TileLoop if loop.has_windows else ChunkLoop)(
+                            loop, rows[op], rules, shapes
+                        )
                         if built.holds is not True:
                             scratch = op.chunks.scratch(rows[op])
                             overflows.append(_overflows(loop, built, scratch, rules, shapes))
                         results = _call(loop, built, self._traced)
                     self.results |= zip(map(key, op.outputs), results, strict=True)
                     self.calls[op] = results[0].op
+                    self._tiled += results * loop.has_windows
         return overflows
 
     def stand_in(self, graph: tf.Graph, edits: Edits) -> None:
@@ -65,6 +72,11 @@ class Built:
         for (op, index), new in self.results.items():
             new.set_shape(op.outputs[index].shape)
             edits.replace(op.outputs[index], new)
+        for reader in [op for new in self._tiled for op in new.consumers()]:
+            # Tiles overlap, so an image's row and its pooled row may come from two turns.
+            with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
+                if reader not in self._gone and (pooled := pool_again(reader)) is not None:
+                    edits.redirect(reader, 1, pooled)
         for op in self._gone:
             for waiting in graphs.control_readers(op):
                 if not is_stateful(waiting.type):
@@ -83,7 +95,7 @@ def check_order(ops: Sequence[tf.Operation]) -> None:
 
 
 def _overflows(
-    loop: Loop, built: ChunkLoop, scratch: int, rules: Rules, shapes: WholeShapes
+    loop: Loop, built: Builder, scratch: int, rules: Rules, shapes: WholeShapes
 ) -> tf.Tensor:
     made = (tensor for split in loop.splits for tensor in split.op.outputs)
     largest = max(made, key=rules.sizes.planned.bytes)
@@ -111,7 +123,7 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
     return results
 
 
-def _call(loop: Loop, built: ChunkLoop, traced: Traced) -> list[tf.Tensor]:
+def _call(loop: Loop, built: Builder, traced: Traced) -> list[tf.Tensor]:
     """As one call, which a gate can hold back and a replay can copy.
 
     A model's blocks are mostly alike. Their loops share a function, which is traced only once.

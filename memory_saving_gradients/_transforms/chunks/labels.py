@@ -6,6 +6,7 @@ else in a rule must follow from the op's attributes, ranks and constants. An op 
 a region, which is always safe.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -84,7 +85,8 @@ def _is_channels_last(op: tf.Operation) -> bool:
 @_rule(op_types.ELEMENTWISE)
 def _elementwise(op: tf.Operation, sizes: Sizes) -> Labels | None:
     if op.type == "BiasAdd" and not _is_channels_last(op):
-        return None
+        image = _from_left(op.inputs[0], sizes)
+        return Labels([image, (1,)], [image])
     if op.type == "Bitcast" and op.inputs[0].dtype.size != op.outputs[0].dtype.size:
         return None
     # The older select broadcasts a vector of conditions along the first axis.
@@ -104,9 +106,10 @@ def _made_from_a_shape(op: tf.Operation, sizes: Sizes) -> Labels:
 
 
 @_rule("BiasAddGrad")
-def _bias_gradient(op: tf.Operation, sizes: Sizes) -> Labels | None:
+def _bias_gradient(op: tf.Operation, sizes: Sizes) -> Labels:
     row = _from_left(op.inputs[0], sizes)
-    return Labels([row], [row[-1:]], frozenset(row[:-1])) if _is_channels_last(op) else None
+    channels = row[-1:] if _is_channels_last(op) else (1,)
+    return Labels([row], [channels], frozenset(row) - set(channels))
 
 
 @_rule(op_types.MATMULS - {"SparseMatMul"})
@@ -204,7 +207,7 @@ def _matrices(op: tf.Operation, sizes: Sizes) -> Labels:
     return Labels([row], [row], mixed=frozenset([-2, -1]))
 
 
-@_rule(op_types.PADS | {"Slice", "Tile"})
+@_rule(op_types.PADS | {"MirrorPadGrad", "Slice", "Tile"})
 def _resized(op: tf.Operation, sizes: Sizes) -> Labels:
     """A dimension that keeps its size is left alone. Tiling one of size 1 broadcasts it."""
     pairs = zip(sizes.of(op.inputs[0]), sizes.of(op.outputs[0]), strict=True)
@@ -240,30 +243,49 @@ def _one_more_dimension(op: tf.Operation, sizes: Sizes) -> Labels:
 @_rule("StridedSlice StridedSliceGrad")
 def _strided(op: tf.Operation, sizes: Sizes) -> Labels | None:
     """A dimension that is taken with a bare colon or an ellipsis is left alone."""
-    is_gradient, strides = op.type.endswith("Grad"), tf.get_static_value(op.inputs[3])
-    rank = len(sizes.of(op.outputs[0] if is_gradient else op.inputs[0]))
-    if strides is None:
+    if not (slots := slice_slots(op, sizes)):
         return None
-    names = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
-    begin, end, ellipsis, new, shrink = (op.get_attr(f"{name}_mask") for name in names)
-    whole: list[Hashable | None] = []
-    part: list[Hashable | None] = []
-    for at, stride in enumerate(strides):
-        if ellipsis >> at & 1:
-            later = sum(not new >> after & 1 for after in range(at + 1, len(strides)))
-            part += (skipped := list(range(len(whole), rank - later)))
-            whole += skipped
-        elif new >> at & 1:
-            part.append(None)
-        else:
-            is_colon = (begin & end & ~shrink) >> at & 1 and stride == 1
-            whole.append(len(whole) if is_colon else None)
-            part += [] if shrink >> at & 1 else whole[-1:]
-    rest = range(len(whole), rank)
-    rows = (*whole, *rest), (*part, *rest)
-    return (
-        Labels([(), (), (), (), rows[1]], rows[:1]) if is_gradient else Labels(rows[:1], rows[1:])
+    strides, bare = tf.get_static_value(op.inputs[3]), op.get_attr("begin_mask")
+    bare &= op.get_attr("end_mask") & ~op.get_attr("shrink_axis_mask")
+    labels = [
+        dim if at is None or (bare >> at & 1 and strides[at] == 1) else None for at, dim, _ in slots
+    ]
+    whole, part = (
+        tuple(label for label, slot in zip(labels, slots, strict=True) if slot[side] is not None)
+        for side in (1, 2)
     )
+    return (
+        Labels([(), (), (), (), part], [whole])
+        if op.type.endswith("Grad")
+        else Labels([whole], [part])
+    )
+
+
+def slice_slots(op: tf.Operation, sizes: Sizes) -> list[tuple[int | None, int | None, int | None]]:
+    """Each index among a strided slice's bounds, with its dimensions in the whole and in the part.
+
+    The bounds of a dimension that an ellipsis skips are None, and so is one that a side lacks.
+    """
+    rank = len(sizes.of(op.outputs[0] if op.type.endswith("Grad") else op.inputs[0]))
+    if (strides := tf.get_static_value(op.inputs[3])) is None:
+        return []
+    ellipsis, new, shrink = (
+        op.get_attr(f"{n}_mask") for n in ("ellipsis", "new_axis", "shrink_axis")
+    )
+    slots: list[int | None] = []
+    skipped = [None] * (rank - sum(not (new | ellipsis) >> at & 1 for at in range(len(strides))))
+    for at in range(len(strides)):
+        slots += skipped if ellipsis >> at & 1 else [at]
+    slots += [] if ellipsis else skipped
+    whole, part = itertools.count(), itertools.count()
+    return [
+        (
+            at,
+            None if at is not None and new >> at & 1 else next(whole),
+            None if at is not None and (shrink & ~new) >> at & 1 else next(part),
+        )
+        for at in slots
+    ]
 
 
 @_rule("GatherV2")
@@ -275,6 +297,29 @@ def _gather(op: tf.Operation, sizes: Sizes) -> Labels | None:
     (axis,), own = axes, _from_right(op.inputs[1], sizes)[shared:]
     rows = (*table[:axis], None, *table[axis + 1 :]), (*table[:shared], *own)
     return Labels(rows, [(*table[:axis], *own, *table[axis + 1 :])])
+
+
+@_rule("GatherNd ScatterNd")
+def _by_coordinates(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    is_gather = op.type == "GatherNd"
+    indices, table = (op.inputs[1], op.inputs[0]) if is_gather else (op.inputs[0], op.outputs[0])
+    if (
+        not indices.shape.rank
+        or indices.shape.rank < 2 - is_gather
+        or not (depth := indices.shape[-1])
+    ):
+        return None
+    own, rest = _from_right(indices, sizes)[:-1], _from_left(table, sizes)[depth:]
+    rows = (*[None] * depth, *rest), (*own, None), (*own, *rest)
+    return Labels(rows[:2], rows[2:]) if is_gather else Labels(rows[1:], rows[:1], frozenset(own))
+
+
+@_rule("BatchToSpaceND SpaceToBatchND")
+def _blocks(op: tf.Operation, sizes: Sizes) -> Labels | None:
+    if (count := op.inputs[1].shape.num_elements()) is None:
+        return None
+    row = (*[None] * (count + 1), *_from_left(op.inputs[0], sizes)[count + 1 :])
+    return Labels([row], [row])
 
 
 @_rule("UnsortedSegmentSum")

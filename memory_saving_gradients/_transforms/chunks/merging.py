@@ -13,14 +13,13 @@ from ..._analysis.sessions import waited_for
 from ..._analysis.step import Merged, Step
 from ..._planner.problem import Chunks
 from ..._tensorflow import op_types
-from .axes import Rules, operands
+from .axes import operands
 from .regions import Loop, Regions, untransposed
 
 
 @dataclass(frozen=True)
 class Chunked:
     regions: Regions
-    rules: Rules
     ops: Sequence[Merged]
     """One for each loop."""
 

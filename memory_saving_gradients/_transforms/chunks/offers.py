@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -23,6 +25,7 @@ from ..change import Change
 from ..edits import Edits
 from .axes import Axis, Rules
 from .candidates import find_masks, like_weights, with_masks
+from .cuts import Cuts
 from .merging import Chunked, merged, merged_step
 from .regions import Refusals, Regions, find_regions, spread
 from .sizes import Sizes
@@ -42,6 +45,19 @@ _WITHOUT_GRADIENTS = 0.15
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
 _MOST_TRIES = 4
+# An op's input and its output, and a gradient.
+_HELD_AT_ONCE = 3
+
+
+class _Tiles(NamedTuple):
+    least: int
+    """The bytes from which a tensor is tiled."""
+    span: int
+    keeps_skips: bool
+
+
+Wish = int | _Tiles | None
+
 
 # An offer with each choice of open loops that goes with chunks. The last is the rule's.
 WithLoops = Callable[[Offer[Change]], Sequence[Offer[Change]]]
@@ -85,10 +101,12 @@ class Chunking:
         self._given, self._start, self._with_loops, self._taken = reading, start, with_loops, taken
         self._least = least_bytes(reading.plain)
         self._unpriced = _UNPRICED * sum(op.cost for op in reading.plain.problem.ops)
-        self._found: dict[int | None, tuple[float, Callable[[], Sequence[Offer[Change]]]]] = {}
+        self._found: dict[Wish, tuple[float, Callable[[], Sequence[Offer[Change]]]]] = {}
         """By the least bytes of a candidate, or None for the batch: the seconds, and the offers."""
         self.refusals: Refusals = {}
         self._edits = edits
+        self._followed: set[tuple[int, frozenset[Key]]] = set()
+        self._floors = {}
 
     def lead(self) -> Lead:
         return Lead(self._unpriced, 0, self._items)
@@ -98,7 +116,7 @@ class Chunking:
         """Ever more of the largest tensors, while that pays. Then the batch of a whole model."""
         best, tried = self._start.lowest, list[int]()
 
-        def better(least: int | None) -> Candidate[Change]:
+        def better(least: Wish) -> Candidate[Change]:
             seconds, offers = self._find(least)
             if seconds > self._allowed or not offers():
                 return best
@@ -113,17 +131,22 @@ class Chunking:
                 break
             tried.append(least)
             best = better(least)
-        return better(None)
+        best = better(None)
+        # Recomputation cannot help where a few of an image's tensors make up the peak.
+        if best.offer.problem.least_peak * _HELD_AT_ONCE >= best.peak and self._levels:
+            best = better(_Tiles(self._levels[:2][-1], self._spans[:2][-1], keeps_skips=True))
+        return best
 
     def _items(self) -> Iterator[Item]:
         """The rule's sets, fewer tensors for a loose limit, and more for a tight one."""
-        floor, tried = self.by_rule, [least for least in self._found if least]
+        floor, tried = self.by_rule, [least for least in self._found if isinstance(least, int)]
         for seconds, offers in list(self._found.values()):
             yield Lead(seconds, 0, offers)
         for left, least in pairwise(self._classes):
             if least not in tried and least > min(tried, default=math.inf) and least >= 2 * left:
                 yield Lead(self._unpriced, left, partial(self._offers, least))
         yield Lead(floor.seconds, 0, partial(self._further, min(tried, default=None), math.inf))
+        yield Lead(floor.seconds, 0, partial(self._tile_leads, floor.seconds))
 
     def _further(self, last: int | None, before: float) -> Iterator[Item]:
         floor = (self._offers(last) if last else ()) or [self._start]
@@ -136,25 +159,101 @@ class Chunking:
     def _offers(self, least: int) -> Sequence[Offer[Change]]:
         return self._find(least)[1]()
 
-    def _find(self, least: int | None) -> tuple[float, Callable[[], Sequence[Offer[Change]]]]:
+    def _find(self, least: Wish) -> tuple[float, Callable[[], Sequence[Offer[Change]]]]:
         if least not in self._found:
             regions = self._regions(least)
             self._found[least] = self._priced(regions) if regions else (math.inf, tuple)
         return self._found[least]
 
-    def _regions(self, least: int | None) -> Regions | None:
+    def _regions(self, least: Wish) -> Regions | None:
+        find, size = partial(find_regions, self._ops, self._needed), self._rules.sizes.planned.bytes
+        if isinstance(least, _Tiles):
+            progress.say(f"finding tiles of {format_bytes(least.least)}")
+            large = [tensor for tensor in self._tensors if size(tensor) >= least.least]
+            return find(large, self._windowed, {}, None, self._cuts_for(least)[1])
         progress.say(f"finding chunks of {format_bytes(least) if least else 'the batch'}")
-        find = partial(find_regions, self._ops, self._needed)
         if least:
             large = [t for t in self._tensors if self._rules.sizes.planned.bytes(t) >= least]
-            return find(with_masks(large, self._masks), self._rules, self.refusals)
+            large, before = with_masks(large, self._masks), dict(self.refusals)
+            found = find(large, self._rules, self.refusals)
+            if not self._stops_at_a_window(found, large):
+                return found
+            shifted = find(large, self._windowed, before)
+            if self._spared(shifted, large) <= self._spared(found, large):
+                return found
+            self.refusals = before
+            return shifted
         axes = self._batch_axes()
         batched = [tensor for tensor in self._tensors if key(tensor) in axes]
         return find(batched, self._rules, {}, axes) if axes else None
 
+    def _stops_at_a_window(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> bool:
+        """Whether a large tensor stays whole beside a slice or a gather, and no convolution."""
+        whole = (t for t in large if not regions or t.op not in regions.gone)
+        ops = {op for tensor in whole for op in (tensor.op, *tensor.consumers())}
+        has_images = any(op.type in op_types.ALL_CONVOLUTIONS for op in ops)
+        return not has_images and any(map(self._windowed.windows, ops))
+
+    def _spared(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> int:
+        size = self._rules.sizes.planned.bytes
+        return sum(size(tensor) for tensor in large if regions and tensor.op in regions.gone)
+
+    def _tile_leads(self, seconds: float) -> Iterator[Item]:
+        """Tiles recompute a forward pass and their halos, so they count as `seconds` at least."""
+        for least in self._levels:
+            left = max((n for n in self._sizes if n < least), default=0)
+            for span in self._spans:
+                for keeps_skips in (True, False):
+                    follow = partial(self._tile_lead, _Tiles(least, span, keeps_skips), seconds)
+                    yield Lead(seconds, _HELD_AT_ONCE * left, follow)
+
+    def _tile_lead(self, tiles: "_Tiles", seconds: float) -> Iterator[Item]:
+        if self._cuts_for(tiles) not in self._followed:
+            self._followed.add(self._cuts_for(tiles))
+            extra, offers = self._find(tiles)
+            yield Lead(
+                max(extra, seconds),
+                self._floors.get(tiles, 0),
+                lambda: (replace(o, seconds=max(o.seconds, seconds)) for o in offers()),
+            )
+
+    def _cuts_for(self, tiles: "_Tiles") -> tuple[int, frozenset[Key]]:
+        large = {key(t) for t in self._tensors if self._rules.sizes.planned.bytes(t) >= tiles.least}
+        return tiles.least, self._cuts.every(tiles.span, large, tiles.keeps_skips)
+
+    @cached_property
+    def _windowed(self) -> Rules:
+        return self._rules.with_windows()
+
+    @cached_property
+    def _cuts(self) -> Cuts:
+        return Cuts(self._reading.step, set(map(key, self._tensors)), self._windowed)
+
+    @cached_property
+    def _levels(self) -> list[int]:
+        """The least bytes of a tiled tensor, for ever more of an image's resolutions."""
+        size, totals = self._rules.sizes.planned.bytes, Counter[int]()
+        for tensor in self._tensors:
+            totals[size(tensor)] += size(tensor) * (tensor.op.type in op_types.ALL_CONVOLUTIONS)
+        top = max(totals, key=totals.__getitem__, default=0)
+        if not totals[top] or top < self._least:
+            return []
+        levels = (min(n for n in self._classes if n * share >= top) for share in (1, 4, 16))
+        return list(dict.fromkeys(levels))
+
+    @cached_property
+    def _spans(self) -> list[int]:
+        return sorted({min(span, max(self._cuts.depth, 1)) for span in (1, 2, 4, 8)})
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return sorted(set(map(self._rules.sizes.planned.bytes, self._tensors)))
+
     def _priced(self, regions: Regions) -> tuple[float, Callable[[], Sequence[Offer[Change]]]]:
-        shapes, is_compiled = self._rules.sizes.planned, self._start.problem.is_serial
-        measures = [measure(loop, shapes, self._price, is_compiled) for loop in regions.loops]
+        is_compiled = self._start.problem.is_serial
+        measures = [
+            measure(loop, regions.rules, self._price, is_compiled) for loop in regions.loops
+        ]
         spared = sum(map(self._price, regions.gone))
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
@@ -169,7 +268,7 @@ class Chunking:
         def offers() -> Sequence[Offer[Change]]:
             progress.say(f"weighing {len(regions.loops)} loops over chunks")
             works = (work for _, work in measures)
-            chunked = Chunked(regions, self._rules, [*map(merged, regions.loops, tries[at], works)])
+            chunked = Chunked(regions, [*map(merged, regions.loops, tries[at], works)])
             step = merged_step(self._reading.step, chunked, self._needed)
             return self._with_loops(
                 Change(self._reading.extract(step), chunked).offer(extra + self._unpriced)
@@ -196,8 +295,7 @@ class Chunking:
 
     @cached_property
     def _classes(self) -> list[int]:
-        sizes = set(map(self._rules.sizes.planned.bytes, self._tensors))
-        return sorted(size for size in sizes if size >= self._least)
+        return [size for size in self._sizes if size >= self._least]
 
     def _batch_axes(self) -> dict[Key, Axis]:
         """Follows the first axis of the step's inputs from its largest tensor."""

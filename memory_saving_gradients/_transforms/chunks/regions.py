@@ -48,9 +48,14 @@ class Loop:
     waits: list[tf.Operation] = field(default_factory=list)
     """The ops outside that its ops had control edges from."""
 
+    @property
+    def has_windows(self) -> bool:
+        return any(split.window for split in self.splits)
+
 
 @dataclass(frozen=True)
 class Regions:
+    rules: Rules
     loops: Sequence[Loop]
     gone: frozenset[tf.Operation]
     """The ops that no longer run outside a loop."""
@@ -88,19 +93,23 @@ def find_regions(
     rules: Rules,
     refusals: Refusals,
     given: dict[Key, Axis] | None = None,
+    cuts: frozenset[Key] | None = None,
 ) -> Regions | None:
-    """`ops` come after their parents. `given` fixes each large tensor's axis."""
+    """`ops` come after their parents. `given` fixes each large tensor's axis.
+
+    The `cuts` stay whole, and loops start from them. The planner judges whether such loops pay.
+    """
     shapes = WholeShapes(rules)
     may_join = cache(lambda op: rules.has_rule(op) and shapes.can_tell(op))
     inside = set[Key]()
-    for tensor in large:
+    for tensor in (tensor for tensor in large if not cuts or key(tensor) not in cuts):
         if may_join(tensor.op):
             inside.add(key(tensor))
         else:
             reason = f"comes from {tensor.op.type}, which has no rule for chunks at these shapes"
             refusals.setdefault(key(tensor), reason)
     for left in reversed(range(_ROUNDS)):
-        finder = _Finder(ops, inside, rules, may_join, given, refusals)
+        finder = _Finder(ops, inside, rules, may_join, given, refusals, cuts)
         regions = finder.run(needed, is_hasty=left < _ROUNDS // 2)
         if not finder.whole:
             return regions if regions.loops else None
@@ -148,6 +157,8 @@ class _Node:
     entries: list[tuple[tf.Tensor, Axis | None]]
     spoiled: int
     """The bytes of the largest large tensor among all its entries, which must then exist whole."""
+    fresh: int
+    """The part of its closure that waits for all the same sinks."""
 
 
 @dataclass(eq=False)
@@ -167,8 +178,10 @@ class _Finder:
         may_join: Callable[[tf.Operation], bool],
         given: dict[Key, Axis] | None,
         refusals: Refusals,
+        cuts: frozenset[Key] | None,
     ) -> None:
-        self._refusals = refusals
+        self._refusals, self._cuts = refusals, cuts
+        self._tied = comparisons.tied(ops) if cuts else set()
         self._ops, self._inside, self._rules, self._may_join = ops, inside, rules, may_join
         self._bytes = rules.sizes.planned.bytes
         self.whole: set[Key] = set()
@@ -262,10 +275,14 @@ class _Finder:
     def _children(self, split: Split) -> list[Split | None]:
         return [
             self._rules.split(tensor.op, tensor.value_index, axis, is_output=True)
-            if axis and (key(tensor) in self._inside or key(tensor) in self._near)
+            if axis and (key(tensor) in self._inside or self._is_made_again(tensor, split.op))
             else None
             for tensor, axis in zip(operands(split.op), split.inputs, strict=True)
         ]
+
+    def _is_made_again(self, tensor: tf.Tensor, reader: tf.Operation) -> bool:
+        is_tied = reader in self._tied or reader.type in op_types.POOLING_GRADIENTS
+        return key(tensor) in self._near and (is_tied or key(tensor) not in (self._cuts or ()))
 
     def _made(self, split: Split, children: list[Split | None]) -> _Node | None:
         op, closure, after, spoiled, entries = split.op, 0, 0, 0, []
@@ -285,7 +302,9 @@ class _Finder:
         bit = 1 << len(self._splits)
         self._splits.append(split)
         self._products |= bit if op.type in op_types.PRODUCTS else 0
-        return _Node(bit, closure | bit, after, entries, spoiled)
+        nodes = (self._nodes[child] for child in children if child)
+        fresh = reduce(or_, (n.bit | n.fresh for n in nodes if n and n.after == after), 0)
+        return _Node(bit, closure | bit, after, entries, spoiled, fresh)
 
     def run(self, needed: Sequence[tf.Tensor | tf.Operation], is_hasty: bool) -> Regions:
         """Walks back from what is needed, and so leaves out all that only a loop's ops read."""
@@ -311,7 +330,7 @@ class _Finder:
                 self._join(groups, split, node, wanted)
                 if sum(g.closure.bit_count() for g in groups) > _MOST_REPEATS * len(self._splits):
                     self._refuse(self._inside, "would be computed anew in too many loops")
-                    return Regions([], frozenset(), [], [])
+                    return Regions(self._rules, [], frozenset(), [], [])
                 gone.add(op)
                 new = [self._splits[at] for at in _bits(node.closure & ~seen)]
                 seen |= node.closure
@@ -337,9 +356,9 @@ class _Finder:
             spared = sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
             if not _has_length(loop, self._rules):
                 self._refuse(map(key, made), "has its axis merged with sizes that are open")
-            elif spared < _LEAST_GAIN * joined:
+            elif spared < _LEAST_GAIN * joined and self._cuts is None:
                 self._refuse(map(key, made), "would leave a result that is nearly as large")
-        return Regions(loops, frozenset(gone), sizers[::-1], list(self._shape_after))
+        return Regions(self._rules, loops, frozenset(gone), sizers[::-1], list(self._shape_after))
 
     def _hold(self, reads: list[tuple[tf.Operation, tf.Tensor]]) -> None:
         for op, tensor in (read for read in reads if key(read[1]) in self._inside):
@@ -385,6 +404,9 @@ class _Finder:
 
     def _shares(self, group: _Group, node: _Node) -> bool:
         """Every layer reads one mask, and that is no reason to share a loop."""
+        if self._cuts is not None and node.fresh:
+            # Or a filter's gradient could wait for the next layer's loop, and hold its own input.
+            return bool(group.closure & node.fresh)
         return bool(group.closure & ((node.closure & self._products & ~node.bit) or node.closure))
 
     def _join(
@@ -407,6 +429,9 @@ class _Finder:
         splits.sort(key=lambda split: self._place[split.op])
         entries = {(key(t), axis): (t, axis) for s in splits for t, axis in self._entries(s)}
         length = next(axis for axis in splits[-1].inputs if axis).length[0]
+        if any(split.window for split in splits):
+            places = (place for split in splits for place in split.places())
+            length = max(places, key=lambda p: (self._bytes(p[0]), -p[1].length[0]))[1].length[0]
         waits = dict.fromkeys(before for split in splits for before in self._waits(split.op))
         return Loop(length, splits, list(entries.values()), group.exits[::-1], list(waits))
 

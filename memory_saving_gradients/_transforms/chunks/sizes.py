@@ -5,12 +5,13 @@ They only guide the plan. `guard` sees to it that no result rests on them.
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from ..._analysis.effects import through_identities
 from ..._analysis.shapes import Shape, Shapes
-from ..._tensorflow import op_types
+from ..._tensorflow import graphs, op_types
 
 # One dimension's size at the planned shapes, and then at the others if any shape is open.
 Size = tuple[int, ...]
@@ -66,6 +67,12 @@ class Sizes:
         is_ranked = all(t.op in self._kept or t.shape.rank == len(self.of(t)) for t in tensors)
         is_known = op.type not in op_types.SOURCES and op in self.planned
         return is_known and is_ranked and self._unsure.isdisjoint(t.op for t in tensors)
+
+    def value(self, tensor: tf.Tensor) -> Any:
+        """Its flat entries at the planned sizes, if they follow from those."""
+        value = self.planned.value(tensor)
+        value = graphs.evaluate(tensor) if value is None else value
+        return None if value is None else value.reshape(-1)
 
     def product(self, sizes: Iterable[Size]) -> Size:
         return tuple(map(math.prod, zip(self.one, *sizes, strict=True)))

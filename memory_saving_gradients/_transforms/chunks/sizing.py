@@ -7,11 +7,12 @@ import tensorflow as tf
 
 from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._analysis.scratch import scratch_bytes
+from ..._analysis.scratch import scratch_bytes, scratch_of_tiles
 from ..._analysis.shapes import Shapes
 from ..._planner.problem import Chunks
 from ..._tensorflow import cards, control_flow, op_types
-from .axes import operands
+from .axes import Rules, Split, operands
+from .halos import Halos
 from .regions import Loop
 
 # A CPU runs the body's ops side by side, which may add this many of its largest tensors.
@@ -28,71 +29,125 @@ _LAUNCHES_OF_A_DRAW = 15
 
 
 def measure(
-    loop: Loop, shapes: Shapes, price: Callable[[tf.Operation], float], is_compiled: bool
+    loop: Loop, rules: Rules, price: Callable[[tf.Operation], float], is_compiled: bool
 ) -> tuple[Chunks, float]:
     """With the fewest rows that keep the device busy. Also its seconds, without the turns."""
-    device = loop.splits[-1].op.device
-    owner: dict[Key, Key] = {}
-    last: dict[Key, int] = {}
-    for at, split in enumerate(loop.splits):
-        inputs = [owner.get(key(tensor), key(tensor)) for tensor in operands(split.op)]
-        last.update(dict.fromkeys(inputs, at))
-        if is_view(split.op, shapes):
-            owner[key(split.op.outputs[0])] = inputs[0]
-
-    alive = {key(t): shapes.bytes(t) for t, axis in loop.entries if axis}
-    used = growing = sum(alive.values())
-    largest, kernel, sums, work, launches = 0, 0, [0], 0.0, 0
-    drawn = 0
-    for at, (op, _, axes, _) in enumerate(loop.splits):
-        launches += bool(price(op)) or not is_compiled
-        if op.type in op_types.DRAWS and axes[0] and not is_compiled:
-            runs = math.prod(shapes.of(op.outputs[0])[: axes[0].dim])
-            launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(op) else runs)
-            # Its kernel rounds the size up, and the chunk is a copy. It reads nothing, so it may
-            # run at any time in the turn.
-            drawn += is_drawn_at_once(op) * shapes.bytes(op.outputs[0]) * 5 // 4
-        made = {} if key(op.outputs[0]) in owner else {key(t): shapes.bytes(t) for t in op.outputs}
-        if not all(axes):
-            sums.append(sum(made.values()))
-            made = {}
-        read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
-        dead = [alive.pop(k) for k in (*read, *made) if k in alive and last.get(k, at) == at]
-        may_reuse = op.type in (op_types.ELEMENTWISE if is_compiled else op_types.IN_PLACE)
-        is_reused = may_reuse and made.get(key(op.outputs[0])) in dead
-        scratch, workspace = scratch_bytes(op, shapes, is_compiled)
-        if costs.is_gpu(device) and (is_compiled or op.type in op_types.ALL_CONVOLUTIONS):
-            kernel, scratch = max(kernel, workspace), scratch - workspace
-        # A CPU's convolution unfolds a fixed number of bytes, whatever the batch.
-        if op.type in op_types.BATCHED and not costs.is_gpu(device):
-            kernel, scratch = max(kernel, scratch), 0
-        size = sum(made.values())
-        growing = max(
-            growing, used + scratch + size - (made[key(op.outputs[0])] if is_reused else 0)
-        )
-        alive |= {k: bytes_ for k, bytes_ in made.items() if k in last}
-        used, largest = sum(alive.values()), max(largest, size)
-        work += price(op) if made or not all(axes) else 0
-
-    joined = sum(
-        shapes.bytes(split.op.outputs[at]) for split, at in loop.exits if split.outputs[at]
-    )
+    shapes, device = rules.sizes.planned, loop.splits[-1].op.device
+    halos = Halos(loop, rules, is_compiled) if loop.has_windows else None
+    own = _Tally(loop, shapes, price, is_compiled, halos, lambda *_: 1)
+    joins = [split.op.outputs[at] for split, at in loop.exits if split.outputs[at]]
+    joined, sums = sum(map(shapes.bytes, joins)), own.sums
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
-    # Chunks are joined through a list and a transpose. A sum's next term is there beside it.
-    fixed = (
-        (1 if costs.is_gpu(device) else 2) * kernel
-        + 2 * joined
-        + min(sum(sums), _LAGGING * max(sums))
-    )
+    # A sum's next term is there beside it.
+    fixed = (1 if costs.is_gpu(device) else 2) * own.kernel + min(sum(sums), _LAGGING * max(sums))
     read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
-    turn = costs.overhead(device, launches + len(loop.exits), read_again + 4 * sum(sums))
-    work += costs.overhead(device, 0, 6 * joined)
-    lagging = 0 if is_compiled else largest * (1 if costs.is_gpu(device) else _LAGGING)
-    turns = min(_OVERHEAD * work / turn, largest / costs.least_chunk_bytes(device))
+    turn = costs.overhead(device, own.launches + len(loop.exits), read_again + 4 * sum(sums))
+    work = own.work + costs.overhead(device, 0, (3 if halos else 6) * joined)
+    if halos:
+        overlap = _Tally(loop, shapes, price, is_compiled, halos, halos.share)
+        fixed, turn = fixed + overlap.peak, turn + overlap.work
+    else:
+        fixed += 2 * joined  # Chunks are joined through a list and a transpose.
+    turns = min(_OVERHEAD * work / turn, own.largest / costs.least_chunk_bytes(device))
     rows = math.ceil(loop.length / max(int(turns), 2))
-    lists = 0 if is_compiled else sum(bool(split.outputs[at]) for split, at in loop.exits)
-    growing += drawn + lagging
-    return Chunks(loop.length, rows, largest, growing, fixed, turn, lists * _BLOCK), work
+    lists = 0 if is_compiled or halos else len(joins)
+    return Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK), work
+
+
+class _Tally:
+    """One turn of a loop in which each op has a `share` of the rows at each of its places."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        shapes: Shapes,
+        price: Callable[[tf.Operation], float],
+        is_compiled: bool,
+        halos: Halos | None,
+        share: Callable[[Split, int], float],
+    ) -> None:
+        self._shapes, self._is_compiled, self._is_tiled = shapes, is_compiled, bool(halos)
+        self._is_gpu = costs.is_gpu(device := loop.splits[-1].op.device)
+        self.largest = self.kernel = self.launches = 0
+        self.sums, self.work = [0], 0.0
+        owner: dict[Key, Key] = {}
+        last: dict[Key, int] = {}
+        sliced, alive = {key(t) for t, axis in loop.entries if axis}, dict[Key, int]()
+        for at, split in enumerate(loop.splits):
+            inputs = [owner.get(key(tensor), key(tensor)) for tensor in operands(split.op)]
+            last.update(dict.fromkeys(inputs, at))
+            if is_view(split.op, shapes):
+                owner[key(split.op.outputs[0])] = inputs[0]
+            for place, tensor in enumerate(operands(split.op)):
+                if key(tensor) in sliced and split.inputs[place]:
+                    size = int(shapes.bytes(tensor) * share(split, place))
+                    alive[key(tensor)] = max(size, alive.get(key(tensor), 0))
+
+        used = peak = sum(alive.values())
+        drawn = unfolded = 0
+        for at, split in enumerate(loop.splits):
+            op, axes = split.op, split.outputs
+            part = share(split, max(n for n, axis in enumerate((*split.inputs, *axes)) if axis))
+            self.launches += bool(price(op)) or not is_compiled
+            drawn += int(self._drawn(split) * part)
+            is_owner = key(op.outputs[0]) not in owner
+            made = {key(t): shapes.bytes(t) for t in op.outputs if is_owner}
+            if not all(axes):
+                self.sums.append(sum(made.values()))
+            self.work += price(op) * part if made else 0
+            made = {k: int(size * part) for k, size in made.items() if all(axes)}
+            read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
+            dead = [k for k in read if k in alive and last[k] == at]
+            may_reuse = op.type in (op_types.ELEMENTWISE if is_compiled else op_types.IN_PLACE)
+            is_reused = (
+                may_reuse
+                and made
+                and any(
+                    shapes.bytes(other.outputs[n]) == shapes.bytes(op.outputs[0])
+                    for other, n in dead
+                )
+            )
+            scratch = int(self._scratch(op) * part)
+            unfolded = max(unfolded, scratch * (bool(halos) and op.type in op_types.BATCHED))
+            if halos:
+                copies = halos.copies(split)
+                copied = sum(int(size * share(split, place)) for place, size in copies)
+                scratch, self.launches = scratch + copied, self.launches + 2 * len(copies)
+                self.work += costs.overhead(device, 0, 2 * copied)
+            size = sum(made.values())
+            peak = max(peak, used + scratch + size - (made[key(op.outputs[0])] if is_reused else 0))
+            alive = {k: n for k, n in (alive | made).items() if last.get(k, at) > at}
+            used, self.largest = sum(alive.values()), max(self.largest, size)
+        if not is_compiled:
+            # On a CPU, a convolution's two gradients also unfold their images side by side.
+            peak += self.largest if self._is_gpu else _LAGGING * self.largest + unfolded
+        self.peak = peak + drawn
+
+    def _drawn(self, split: Split) -> int:
+        """A draw's kernel rounds the size up, and the chunk is a copy.
+
+        It reads nothing, so it may run at any time in the turn.
+        """
+        op, axis = split.op, split.outputs[0]
+        if op.type not in op_types.DRAWS or not axis or self._is_compiled:
+            return 0
+        runs = math.prod(self._shapes.of(op.outputs[0])[: axis.dim])
+        self.launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(op) else runs)
+        return is_drawn_at_once(op) * self._shapes.bytes(op.outputs[0]) * 5 // 4
+
+    def _scratch(self, op: tf.Operation) -> int:
+        """What shrinks with the chunk. The rest goes to `kernel`."""
+        scratch, workspace = scratch_bytes(op, self._shapes, self._is_compiled)
+        fixed = 0
+        if self._is_gpu and (self._is_compiled or op.type in op_types.ALL_CONVOLUTIONS):
+            fixed, scratch = workspace, scratch - workspace
+        elif not self._is_gpu and op.type in op_types.BATCHED:
+            # A CPU's convolution unfolds a fixed number of bytes, whatever the batch.
+            fixed, scratch = scratch, 0
+            if self._is_tiled and not self._is_compiled:
+                fixed, scratch = scratch_of_tiles(op, self._shapes)
+        self.kernel = max(self.kernel, fixed)
+        return scratch
 
 
 def is_drawn_at_once(draw: tf.Operation) -> bool:

@@ -41,6 +41,13 @@ class Symbols:
         named = (key(part) if tf.is_tensor(part) else part for part in parts)
         return self._named((formula, *named), formula, parts)
 
+    def evaluate(self, formula: Callable[..., Any], *parts: Dim) -> Dim:
+        """At once, if all the parts are numbers. A formula of one part must give it back."""
+        if len(parts) == 1 or all(isinstance(part, int) for part in parts):
+            result: Dim = formula(*parts)
+            return result
+        return self.apply(formula, *parts)
+
     def _named(self, name: Hashable, formula: Callable[..., Any], parts: Iterable[Any]) -> Symbol:
         if name not in self._made:
             self._made[name] = Symbol(formula, tuple(parts), len(self._made))

@@ -14,8 +14,10 @@ from ..._tensorflow import op_types
 from .axes import Rules, operands
 from .labels import static_axes
 from .symbols import Dim, Symbol, Symbols
+from .window_rules import made_length
 
 Dims = Sequence[Dim]
+_MOST = 2**31 - 1
 
 
 class WholeShapes:
@@ -87,7 +89,35 @@ class WholeShapes:
             [self.of(t)[row.index(label)] for t, row in rows if label is not None and label in row]
             for label in labels.outputs[tensor.value_index]
         )
-        return [self.symbols.broadcast(dims) if dims else None for dims in alike]
+        return [
+            self.symbols.broadcast(dims) if dims else self._by_window(tensor, dim)
+            for dim, dims in enumerate(alike)
+        ]
+
+    def _by_window(self, tensor: tf.Tensor, dim: int) -> Dim | None:
+        op, inputs = tensor.op, operands(tensor.op)
+        if tensor.shape.rank and tensor.shape[dim] is not None:
+            return int(tensor.shape[dim])
+        if op.type in ("BatchToSpaceND", "SpaceToBatchND") and not dim:
+            batch, blocks = self.of(inputs[0])[0], self.symbols.product(self.integers(inputs[1]))
+            is_split = op.type == "SpaceToBatchND"
+            return (
+                self.symbols.product([batch, blocks])
+                if is_split
+                else self.symbols.quotient(batch, blocks)
+            )
+        for window in self._rules.windows(op):
+            if window.dims[len(inputs) + tensor.value_index] == dim:
+                dims = zip(inputs, window.dims, strict=False)
+                given = {at: self.of(t)[own] for at, (t, own) in enumerate(dims) if own is not None}
+                formula = made_length(tensor, window, given, lambda at: self.integers(inputs[at]))
+                return self.symbols.evaluate(*formula)
+        return None
+
+    def integers(self, tensor: tf.Tensor) -> Dims:
+        """All its entries. A slice's bound of int64 may lie beyond any size."""
+        values = self.values(tensor, self._rules.sizes.planned.elements(tensor))
+        return [max(min(n, _MOST), -_MOST) if isinstance(n, int) else n for n in values]
 
     def _reshaped(self, op: tf.Operation, rank: int) -> Dims:
         source, given, symbols = (

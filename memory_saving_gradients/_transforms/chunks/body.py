@@ -1,0 +1,255 @@
+"""What loops over chunks and over tiles share: running one op on some of its rows."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+import tensorflow as tf
+
+from ..._analysis import costs
+from ..._analysis.buffers import Key, key
+from ..._tensorflow import control_flow, graphs, loops, op_types
+from ..._tensorflow.host import HOST, on_host
+from ..copies import copy_op
+from ..gates import Gate
+from ..pooling import pool_again
+from .axes import Axis, Rules, Split, operands
+from .draws import draw_chunk
+from .labels import counted_value, static_axes
+from .regions import Loop, untransposed
+from .whole_shapes import squeezed_axes
+
+# A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
+# times the result, swapping the operands and transposing the result was up to 3x quicker.
+_THIN = 4
+
+
+class Builder:
+    holds: Any
+    """Whether the sizes fed allow more than one turn."""
+    _dims: dict[Key, list[Any]]
+    _around: dict[tuple[Key, Axis], list[Any]]
+
+    def __init__(self, loop: Loop, rows: int, rules: Rules) -> None:
+        self._loop, self._rules, self._most = loop, rules, rows
+        self._turned = {
+            key(tensor): source
+            for tensor, _ in loop.entries
+            if (source := untransposed(loop, tensor)) is not None
+        }
+
+    def run(self) -> list[tf.Tensor]:
+        """The exits, whole."""
+        raise NotImplementedError
+
+    def _sizes(self) -> list[Any]:
+        """Every size that `run` reads."""
+        raise NotImplementedError
+
+    def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def _static(self, tensor: tf.Tensor, axis: Axis | None) -> tf.TensorShape:
+        """What is known of a chunk's shape before the step runs."""
+        raise NotImplementedError
+
+    def _length_of(self, tensor: tf.Tensor, axis: Axis) -> Any:
+        raise NotImplementedError
+
+    def form(self) -> tuple[Hashable, list[tf.Tensor]]:
+        """All that `run` depends on, with each op as a number. And every tensor that it may read.
+
+        Two loops of one form compute the same of those tensors.
+        """
+        loop, numbers, given = self._loop, dict[tf.Operation, int](), list[tf.Tensor]()
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, tf.Operation):
+                return "op", numbers.setdefault(part, len(numbers))
+            if isinstance(part, tf.Tensor):
+                given.append(part)
+                shape = None if part.shape.rank is None else tuple(part.shape)
+                return plain(key(part)), part.dtype, shape
+            return tuple(map(plain, part)) if isinstance(part, list | tuple) else part
+
+        def way(split: Split) -> list[Any]:
+            op = split.op
+            counted = counted_value(op) is not None and _running_axes(op)
+            is_thin = op.type == "MatMul" and self._is_thin(split)
+            return [graphs.signature(op), counted, is_thin, self._rules.sizes.keeps_dimensions(op)]
+
+        def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
+            source = self._turned.get(key(tensor), tensor)
+            value = _is_short(source) and graphs.signature(source.op)
+            is_plain = axis and self._rules.is_plain(tensor, axis)
+            return [tensor, axis, source, value, source.op.type in op_types.SOURCES, is_plain]
+
+        ops = [(split, operands(split.op), split.op.outputs, way(split)) for split in loop.splits]
+        entries = [entry(*place) for place in loop.entries]
+        return plain([ops, entries, loop.exits, self._sizes(), self.holds, self._most]), given
+
+    def _first_turn(self) -> tuple[list[tf.Tensor], Gate]:
+        """Its number, and a gate that opens with it."""
+        loop = self._loop
+        graph = tf.compat.v1.get_default_graph()
+        entries = [self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries]
+        made = [graph.capture(t) for t in entries if t.op.type not in op_types.SOURCES]
+        # Or the first chunk would start on some of the entries, beside an earlier loop.
+        with tf.control_dependencies(made):
+            start = [tf.constant(0)]
+        return start, Gate(made or list(map(_here, entries)), by_data=True)
+
+    @staticmethod
+    def _turns(
+        iteration: Callable[..., list[tf.Tensor]], start: list[tf.Tensor], trips: Any
+    ) -> list[tf.Tensor]:
+        shapes = [t.shape if is_compiled() else [None] * t.shape.rank for t in start]
+        return loops.loop(
+            lambda index, *_: index < trips,
+            iteration,
+            start,
+            list(map(tf.TensorShape, shapes)),
+            # XLA needs the bound. Elsewhere it would put the loop's condition on the card.
+            trips if is_compiled() else None,
+        )[1:]
+
+    def _empty_sum(self, tensor: tf.Tensor, gate: Gate) -> tf.Tensor:
+        """One zero, which the first term broadcasts, unless XLA needs the sum's own shape.
+
+        Grappler would make whole zeros a constant, which holds its memory between steps too.
+        """
+        dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
+        return gate.zeros(dims, dtype) if is_compiled() else tf.zeros([1] * len(dims), dtype)
+
+    @staticmethod
+    def _added(
+        total: tf.Tensor, part: tf.Tensor, split: Split, rows: Any, length: Any
+    ) -> tf.Tensor:
+        part = tf.cast(part, total.dtype)
+        if split.op.type == "Mean":
+            part *= tf.cast(rows, part.dtype) / tf.cast(length, part.dtype)
+        return tf.ensure_shape(total + part, total.shape)
+
+    def _whole(self, entry: tf.Tensor) -> tf.Tensor:
+        return _here(self._turned.get(key(entry), entry))
+
+    @cached_property
+    def _shared_scopes(self) -> int:
+        parts = zip(*(split.op.name.split("/") for split in self._loop.splits), strict=False)
+        return len(list(takewhile(lambda names: len(set(names)) == 1, parts)))
+
+    @contextlib.contextmanager
+    def _scope(self, op: tf.Operation) -> Iterator[None]:
+        """The call names the layer, since other layers may share this body."""
+        graph = tf.compat.v1.get_default_graph()
+        scope = "/".join(op.name.split("/")[self._shared_scopes : -1]).lstrip("_-") or "chunk"
+        with graph.device(op.device), graph.name_scope(scope):
+            yield
+
+    def _emit(
+        self, split: Split, inputs: list[tf.Tensor], start: Any, count: Any
+    ) -> Sequence[tf.Tensor]:
+        op, axis = split.op, split.outputs[0]
+        if op.type == "EnsureShape":
+            return [tf.ensure_shape(inputs[0], self._static(op.outputs[0], axis))]
+        if op.type == "Squeeze":
+            # With no axes named, it would also drop the one row of a chunk.
+            return [tf.squeeze(inputs[0], axes)] if (axes := squeezed_axes(op)) else inputs
+        if self._rules.sizes.keeps_dimensions(op):
+            return [tf.reduce_sum(*inputs, keepdims=True)]
+        if op.type == "MatMul":
+            turned = [key(tensor) in self._turned for tensor in operands(op)]
+            flags = op.get_attr("transpose_a") != turned[0], op.get_attr("transpose_b") != turned[1]
+            if flags[1] and self._is_thin(split):
+                return [tf.transpose(tf.matmul(*inputs[::-1], False, not flags[0]))]
+            if any(turned):
+                return [tf.matmul(*inputs, *flags)]
+        if axis and takes_a_shape(split):
+            at = op_types.SHAPED_BY.get(op.type, 1)
+            inputs[at] = self._shape_operand(op, inputs[at], axis, count)
+        if op.type in op_types.DRAWS and axis:
+            before, after = self._around[key(op.outputs[0]), axis]
+            drawn = draw_chunk(
+                op, inputs, before, self._length_of(op.outputs[0], axis), after, start, count
+            )
+            return [
+                tf.ensure_shape(tf.reshape(drawn, inputs[0]), self._static(op.outputs[0], axis))
+            ]
+        like = [
+            tf.TensorSpec(self._static(t, a), t.dtype)
+            for t, a in zip(op.outputs, split.outputs, strict=True)
+        ]
+        graph = tf.compat.v1.get_default_graph()
+        outputs = list(copy_op(op, inputs, graph, op.name.rpartition("/")[2], like).outputs)
+        if (pooled := pool_again(outputs[0].op)) is not None:
+            graphs.rewire(outputs[0].op, 1, pooled)
+        if (
+            counted_value(op) is not None
+            and outputs[0].dtype == tf.int32
+            and costs.is_gpu(op.device)
+        ):
+            # Of a mask's ops on int32, this one alone would run on the card.
+            graphs.set_device(outputs[0].op, HOST)
+        if axis and counted_value(op) is not None and [axis.dim] == _running_axes(op):
+            # The chunk's entries all have the value that the earlier chunks counted up in.
+            outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)
+        return outputs
+
+    def _shape_operand(
+        self, op: tf.Operation, whole: tf.Tensor, axis: Axis, count: Any
+    ) -> tf.Tensor:
+        dims = self._chunk_dims(op.outputs[0], axis, count)
+        if op.type != "Tile" and whole.dtype == tf.int32:
+            return tf.stack(dims)
+        with on_host():
+            if op.type != "Tile":
+                return tf.cast(tf.stack(dims), whole.dtype)
+            is_axis = tf.equal(tf.range(len(dims)), axis.dim) & self.holds
+            return tf.where(is_axis, tf.cast(dims[axis.dim], whole.dtype), whole)
+
+    def _is_thin(self, product: Split) -> bool:
+        """Whether it multiplies a few rows by a whole matrix, in a CPU's own kernel."""
+        op, planned = product.op, self._rules.sizes.planned
+        if product.inputs[1] or costs.is_gpu(op.device) or is_compiled():
+            return False
+        made = planned.elements(op.outputs[0]) * self._most / self._loop.length
+        return _THIN * made <= planned.elements(op.inputs[1])
+
+
+def is_compiled() -> bool:
+    return control_flow.compiled_by_xla(tf.compat.v1.get_default_graph())
+
+
+def takes_a_shape(split: Split) -> bool:
+    """Whether an operand tells the op how many rows to make."""
+    is_spreading = split.op.type == "Tile" and not split.inputs[0]
+    return is_spreading or split.op.type in op_types.SHAPED_BY
+
+
+def _running_axes(op: tf.Operation) -> list[int] | None:
+    return static_axes(op.inputs[1], op.outputs[0].shape.rank)
+
+
+def _here(tensor: tf.Tensor) -> tf.Tensor:
+    """Constants are made again, so that shapes can still be inferred from them."""
+    graph = tf.compat.v1.get_default_graph()
+    is_short = _is_short(tensor)
+    return (
+        copy_op(tensor.op, [], graph, "constant").outputs[0] if is_short else graph.capture(tensor)
+    )
+
+
+def _is_short(tensor: tf.Tensor) -> bool:
+    return (
+        tensor.op.type == "Const" and tensor.shape.rank <= 1 and tensor.shape.num_elements() <= 16
+    )
+
+
+def times(factor: Any, number: Any) -> Any:
+    return number if isinstance(factor, int) and factor == 1 else factor * number
+
+
+def _wide(dtype: tf.DType) -> tf.DType:
+    return tf.float32 if dtype in (tf.bfloat16, tf.float16) else dtype

@@ -1,0 +1,108 @@
+"""Where runs of tiles end: the tensors that stay whole, so that halos start again from nothing.
+
+A tensor's *depth* is the most convolutions with a halo on any way to it. Between two depths, the
+cut is the fewest bytes that all deeper ops can be computed from. In a residual network that is the
+trunk, and in a U-Net the small side of a pooling. The backward pass is cut at the same places.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from functools import cache
+
+import networkx as nx
+import tensorflow as tf
+
+from ..._analysis.buffers import Key, key
+from ..._analysis.step import Step
+from ..._tensorflow import op_types
+from .axes import Rules, operands
+from .windows import Stencil
+
+# A tensor that passes by more convolutions than a residual block has is a skip connection.
+_BLOCK = 3
+
+
+class Cuts:
+    def __init__(self, step: Step, among: Container[Key], rules: Rules) -> None:
+        """Only the tensors `among` those can be cut."""
+
+        def has_halo(op: tf.Operation) -> bool:
+            windows = rules.windows(op) if op.type in op_types.ALL_CONVOLUTIONS else ()
+            is_wide = any(isinstance(w, Stencil) and w.extent > (w.stride or 1) for w in windows)
+            return is_wide and op.type not in op_types.FILTER_GRADIENTS
+
+        self._bytes = rules.sizes.planned.bytes
+        forward = [op for op in step.forward if op not in step.early]
+        self._forward, self._backward = (
+            _Pass(ops, among, has_halo, self._bytes) for ops in (forward, step.backward)
+        )
+        self.depth = self._forward.deepest
+
+    def every(self, span: int, large: Container[Key], keeps_skips: bool) -> frozenset[Key]:
+        """With at most `span` convolutions from one to the next, and the fewest `large` bytes."""
+        best: list[tuple[int, list[int]]] = [(0, [])]
+        for depth in range(1, self.depth + 1):
+            cut = self._forward.cut(depth) if depth < self.depth else ()
+            size = sum(self._bytes(tensor) for tensor in cut if key(tensor) in large)
+            total, depths = min(best[-span:], key=lambda pair: pair[0])
+            best.append((total + size, [*depths, depth]))
+        depths = best[-1][1][:-1]
+        found = [tensor for depth in depths for tensor in self._forward.cut(depth)]
+        found += [tensor for depth in depths for tensor in self._backward.cut(self.depth - depth)]
+        # A statistic of a convolution's result then takes no further convolution.
+        found += self._forward.convolved if span == 1 else []
+        # A skip is cheap to make again. Its gradient takes both passes of a decoder.
+        found += self._backward.skips if keeps_skips else []
+        return frozenset(map(key, found))
+
+
+class _Pass:
+    def __init__(
+        self,
+        ops: Sequence[tf.Operation],
+        among: Container[Key],
+        has_halo: Callable[[tf.Operation], bool],
+        size: Callable[[tf.Tensor], int],
+    ) -> None:
+        self._size, self.cut = size, cache(self._cut)
+        self._depths: dict[tf.Operation, int] = {}
+        self._reads = defaultdict[int, list[tuple[tf.Tensor, tf.Operation]]](list)
+        """By depth, those that lie there or pass by it."""
+        self._among, self.skips, self.convolved = among, list[tf.Tensor](), list[tf.Tensor]()
+        for op in ops:
+            given = [t for t in operands(op) if t.op in self._depths]
+            if op.type in op_types.SHAPES:
+                continue
+            is_deeper = has_halo(op)
+            depth = self._depths[op] = (
+                max((self._depths[t.op] for t in given), default=0) + is_deeper
+            )
+            self.convolved += op.outputs * is_deeper
+            for tensor in (tensor for tensor in given if key(tensor) in among):
+                if depth - self._depths[tensor.op] > _BLOCK:
+                    self.skips.append(tensor)
+                    continue
+                for at in range(self._depths[tensor.op], depth + 1):
+                    self._reads[at].append((tensor, op))
+        self._order = {op: at for at, op in enumerate(self._depths)}
+        self.deepest = max(self._depths.values(), default=0)
+
+    def _cut(self, depth: int) -> list[tf.Tensor]:
+        graph: nx.DiGraph[object] = nx.DiGraph()
+        graph.add_nodes_from(["source", "sink"])
+        starts = {tensor.op for tensor in self.convolved}
+        for tensor, reader in self._reads[depth]:
+            if reader in starts and self._depths[reader] == depth:
+                continue
+            # Of like tensors the first is kept, and so a normalisation's input.
+            capacity = self._size(tensor) + self._order[tensor.op]
+            graph.add_edge(key(tensor), (key(tensor), "read"), capacity=capacity)
+            if self._depths[tensor.op] < depth or tensor.op in starts:
+                graph.add_edge("source", key(tensor))
+            ends = ["sink"] if self._depths[reader] > depth else map(key, reader.outputs)
+            graph.add_edges_from(((key(tensor), "read"), end) for end in ends)
+        size, (near, _) = nx.minimum_cut(graph, "source", "sink")
+        tensors = {key(tensor): tensor for tensor, _ in self._reads[depth]}
+        cut = (t for k, t in tensors.items() if k in near and (k, "read") in graph.nodes - near)
+        return list(cut) if size < math.inf else []

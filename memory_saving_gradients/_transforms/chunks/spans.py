@@ -1,0 +1,82 @@
+"""The rows of a tensor that each tile covers, and arithmetic on them.
+
+A number here is an int or a scalar of int32, and a vector has an entry for each tile. Where the
+sizes are fixed, all is worked out in NumPy, and so the same code prices a loop and builds it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+@dataclass(frozen=True, eq=False)
+class Span:
+    start: Any
+    stop: Any
+    size: Any = None
+    """Set if every tile has so many rows. XLA needs that, and cuDNN then tunes a kernel once."""
+
+    @classmethod
+    def sized(cls, start: Any, size: Any) -> "Span":
+        return cls(start, start + size, size)
+
+
+def _either(fixed: Callable[..., Any], open_: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(*parts: Any) -> Any:
+        if any(map(tf.is_tensor, parts)):
+            return open_(*parts)
+        result = fixed(*parts)
+        return result.astype(np.int32) if np.ndim(result) else int(result)
+
+    return apply
+
+
+maximum, minimum = _either(np.maximum, tf.maximum), _either(np.minimum, tf.minimum)
+largest, least = _either(np.max, tf.reduce_max), _either(np.min, tf.reduce_min)
+where, count_to = _either(np.where, tf.where), _either(np.arange, tf.range)
+
+
+def clipped(value: Any, low: Any, high: Any) -> Any:
+    return maximum(minimum(value, high), low)
+
+
+def ceil_div(whole: Any, part: Any) -> Any:
+    return (whole + part - 1) // part
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether that is known before the step runs."""
+    if tf.is_tensor(first) or tf.is_tensor(second):
+        return first is second
+    return bool(np.array_equal(first, second))
+
+
+def are_same(first: Span, second: Span) -> bool:
+    return is_same(first.start, second.start) and is_same(first.stop, second.stop)
+
+
+def shares(length: Any, tiles: Any) -> Span:
+    """The rows that each tile owns. Each row has one owner, and shares differ by a row at most."""
+    # In two parts, since the product of a tile's number and a long axis could overflow.
+    steps = count_to(tiles + 1)
+    ends = steps * (length // tiles) + steps * (length % tiles) // tiles
+    return Span(ends[:-1], ends[1:])
+
+
+def hull(spans: Sequence[Span]) -> Span:
+    if all(are_same(span, spans[0]) for span in spans):
+        return spans[0]
+    starts, stops = zip(*((span.start, span.stop) for span in spans), strict=True)
+    return Span(reduce(minimum, starts), reduce(maximum, stops))
+
+
+def evened(span: Span, length: Any) -> Span:
+    """Widened to one size, within the tensor."""
+    if span.size is not None:
+        return span
+    size = largest(span.stop - span.start)
+    return Span.sized(minimum(span.start, length - size), size)

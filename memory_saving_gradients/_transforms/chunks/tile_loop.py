@@ -1,0 +1,234 @@
+"""Builds one loop over tiles: chunks whose ops read other rows than they write."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..._analysis import costs
+from ..._analysis.buffers import Key, key
+from ..._tensorflow import graphs, loops
+from ..._tensorflow.host import on_host
+from . import placing
+from .axes import Axis, Rules, Split, operands
+from .body import Builder, is_compiled, times
+from .regions import Loop
+from .spans import Span, are_same, ceil_div, is_same, where
+from .tiling import Extents, Place, cover, places_of, tensor_at
+from .whole_shapes import WholeShapes
+from .windows import Indexed, Placed
+
+Values = dict[tuple[Key, Axis | None], tf.Tensor]
+
+
+class TileLoop(Builder):
+    def __init__(self, loop: Loop, rows: int, rules: Rules, shapes: WholeShapes) -> None:
+        """Works out the whole shapes, in the current graph."""
+        super().__init__(loop, rows, rules)
+        extents, build = Extents(loop, rules, shapes), shapes.symbols.build
+        self.holds = build(extents.holds)
+        self._dims = {tensor: [*map(build, dims)] for tensor, dims in extents.dims.items()}
+        self._outer = {place: build(outer) for place, outer in extents.outer.items()}
+        self._lengths = {place: build(length) for place, length in extents.lengths.items()}
+        self._around = {place: [*map(build, extents.around(place))] for place in extents.outer}
+        self._numbers = {split: [*map(build, own)] for split, own in extents.numbers.items()}
+        self._made: dict[Place, Span] = {}
+
+    def _sizes(self) -> list[Any]:
+        tables = self._dims, self._outer, self._lengths, self._around, self._numbers
+        return [[*table.items()] for table in tables]
+
+    def run(self) -> list[tf.Tensor]:
+        """The exits, whole."""
+        loop = self._loop
+        length = next(n for (_, axis), n in self._lengths.items() if axis.length[0] == loop.length)
+        with on_host():
+            tiles = where(self.holds, ceil_div(length, self._most), 1)
+            self._cover = cover(loop, self._lengths, self._numbers, tiles, self.holds)
+        for split, frames in self._cover.frames.items():
+            made = ((at, p) for at, p in places_of(split).items() if at >= len(split.inputs))
+            self._made |= {place: frames[at] for at, place in made if at in frames}
+        exits = [(split, split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
+
+        def iteration(index: tf.Tensor, *results: tf.Tensor) -> list[tf.Tensor]:
+            self._index, self._picked = index, dict[int, Any]()
+            values, following = self._body(), [index + 1]
+            for (split, tensor, axis), result in zip(exits, results, strict=True):
+                part = values[key(tensor), axis]
+                if axis:
+                    following.append(self._written(result, part, (key(tensor), axis)))
+                    continue
+                size, whole = self._cover.frames[split], places_of(split)
+                at = max(whole)
+                following.append(
+                    self._added(result, part, split, size[at].size, self._lengths[whole[at]])
+                )
+            return following
+
+        start, gate = self._first_turn()
+        start += [
+            gate.zeros(self._whole_dims((key(tensor), axis)), tensor.dtype)
+            if axis
+            else self._empty_sum(tensor, gate)
+            for _, tensor, axis in exits
+        ]
+        results = self._turns(iteration, start, tiles)
+        return [
+            tf.reshape(result, self._dims[key(tensor)]) if axis else tf.cast(result, tensor.dtype)
+            for (_, tensor, axis), result in zip(exits, results, strict=True)
+        ]
+
+    def _here(self, vector: Any) -> Any:
+        """This tile's entry."""
+        if not tf.is_tensor(vector) and np.ptp(vector) == 0:
+            return int(np.min(vector))
+        if id(vector) not in self._picked:
+            with on_host():
+                self._picked[id(vector)] = vector, tf.convert_to_tensor(vector)[self._index]
+        return self._picked[id(vector)][1]
+
+    def _offset(self, span: Span, within: Span | None) -> Any:
+        if within is None:
+            return self._here(span.start)
+        if tf.is_tensor(span.start) or tf.is_tensor(within.start):
+            return self._here(span.start) - self._here(within.start)
+        return self._here(span.start - within.start)
+
+    def _body(self) -> Values:
+        entries = self._loop.entries
+        values: Values = {(key(t), None): self._whole(t) for t, axis in entries if not axis}
+        sums: Values = {}
+        for split in self._loop.splits:
+            op = split.op
+            with self._scope(op):
+                outputs = self._tile(split, self._operands(split, values))
+            for tensor, axis, output in zip(op.outputs, split.outputs, outputs, strict=True):
+                (values if axis else sums)[key(tensor), axis] = output
+        return values | sums
+
+    def _operands(self, split: Split, values: Values) -> list[tf.Tensor]:
+        """A crop is a copy. So each waits for the newest operand, and is not held until then."""
+        frames, places = self._cover.frames[split], places_of(split)
+        made = [values[place] for at, place in places.items() if place in values]
+        newest = max(made, key=lambda tensor: graphs.creation_index(tensor.op), default=None)
+
+        def cropped(at: int, tensor: tf.Tensor) -> tf.Tensor:
+            if (place := places.get(at)) is None:
+                return values[key(tensor), None]
+            source = values.get(place, tensor)
+            with tf.control_dependencies([] if newest is None or source is newest else [newest]):
+                return self._crop(source, place, frames[at], self._made.get(place))
+
+        return [cropped(at, tensor) for at, tensor in enumerate(operands(split.op))]
+
+    def _tile(self, split: Split, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor | None]:
+        op, window, frames, places = (
+            split.op,
+            split.window,
+            self._cover.frames[split],
+            places_of(split),
+        )
+        last, owned = frames[max(frames)], self._cover.owned.get(split)
+        emit: Callable[..., Sequence[tf.Tensor]] = partial(
+            self._emit, split, start=self._here(last.start), count=last.size
+        )
+        rows = {at: placing.Rows(self._here(s.start), s.size) for at, s in frames.items()}
+        lengths = {at: self._lengths[place] for at, place in places.items()}
+        if isinstance(window, Placed):
+            offsets = window.offsets(lengths, self._numbers[split])
+            parts = placing.placed(op, window, inputs, rows, lengths, offsets)
+            return [self._shaped(part, *pair) for part, pair in _with_outputs(parts, split)]
+        if isinstance(window, Indexed):
+            ((at, place),) = places.items()
+            if owned:
+                start, stop = self._here(owned.start), self._here(owned.stop)
+                return [placing.gathered(op, place[1].dim, inputs, rows[at], start, stop)]
+            dims = self._chunk_dims(op.outputs[0], place[1], last.size)
+            part = placing.scattered(op, place[1].dim, inputs, rows[at], lengths[at], dims)
+            return [self._shaped(part, op.outputs[0], place[1])]
+        if owned and not are_same(owned, last):
+            # A filter's gradient reads the image round the rows that are its own.
+            for at in [max(places)] if window else places:
+                inputs[at] = self._only(owned, inputs[at], places[at], frames[at])
+        if (
+            op.type.startswith("Resize")
+            and inputs[1].dtype.is_integer
+            and (axis := split.outputs[0])
+        ):
+            inputs[1] = tf.stack(self._chunk_dims(op.outputs[0], axis, last.size)[1:3])
+        return emit(inputs)
+
+    def _shaped(self, part: tf.Tensor | None, tensor: tf.Tensor, axis: Axis | None) -> Any:
+        if part is not None:
+            part.set_shape(self._static(tensor, axis))
+        return part
+
+    def _only(self, owned: Span, part: tf.Tensor, place: Place, span: Span) -> tf.Tensor:
+        """With zeros in the rows that other tiles own."""
+        with on_host():
+            rows = tf.range(span.size) + self._here(span.start)
+            is_own = (rows >= self._here(owned.start)) & (rows < self._here(owned.stop))
+            if not is_same(self._outer[place], 1):
+                is_own = tf.tile(is_own, [self._outer[place]])
+        return placing.masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
+
+    def _crop(self, source: tf.Tensor, place: Place, span: Span, within: Span | None) -> tf.Tensor:
+        if within and are_same(span, within):
+            return source
+        tensor, axis, (before, after) = tensor_at(place), place[1], self._around[place]
+        dims, offset = self._chunk_dims(tensor, axis, span.size), self._offset(span, within)
+        length = within.size if within else self._lengths[place]
+        # A slice of the first dimension is a view. On a GPU, the reshapes would cost transposes.
+        is_view = is_same(before, 1) and not (costs.is_gpu(tensor.device) or is_compiled())
+        if is_view:
+            part = tf.slice(tf.reshape(source, [length, after]), [offset, 0], [span.size, after])
+        elif is_same(self._outer[place], 1) and source.shape.rank is not None:
+            part = tf.slice(
+                source, [offset if at == axis.dim else 0 for at in range(len(dims))], dims
+            )
+        else:
+            runs = tf.reshape(source, [before, length, after])
+            part = tf.slice(runs, [0, offset, 0], [before, span.size, after])
+        part = part if part.shape.rank == len(dims) > 3 else tf.reshape(part, dims)
+        part.set_shape(self._with_rows(tensor, axis, span))
+        return part
+
+    def _whole_dims(self, place: Place) -> list[Any]:
+        if is_same(self._outer[place], 1) and is_compiled():
+            return self._dims[place[0]]
+        before, after = self._around[place]
+        return [before, self._lengths[place], after]
+
+    def _written(self, result: tf.Tensor, part: tf.Tensor, place: Place) -> tf.Tensor:
+        """In place, so that a whole result exists once, and not also as a list of tiles."""
+        span, dims = self._cover.written[place], list(self._whole_dims(place))
+        dim = place[1].dim if is_same(self._outer[place], 1) and is_compiled() else 1
+        dims[dim] = span.size
+        part = tf.reshape(self._crop(part, place, span, self._made[place]), dims)
+        return loops.write_rows(result, part, dim, self._here(span.start), span.size, is_compiled())
+
+    def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
+        dims = list(self._dims[key(tensor)])
+        dims[axis.dim] = times(self._outer[key(tensor), axis], count)
+        return dims
+
+    def _length_of(self, tensor: tf.Tensor, axis: Axis) -> Any:
+        return self._lengths[key(tensor), axis]
+
+    def _static(self, tensor: tf.Tensor, axis: Axis | None) -> tf.TensorShape:
+        return (
+            self._with_rows(tensor, axis, self._made[key(tensor), axis]) if axis else tensor.shape
+        )
+
+    def _with_rows(self, tensor: tf.Tensor, axis: Axis, span: Span) -> tf.TensorShape:
+        if tensor.shape.rank is None:
+            return tensor.shape
+        dims, parts = tensor.shape.as_list(), (self._outer[key(tensor), axis], span.size)
+        dims[axis.dim] = None if any(map(tf.is_tensor, parts)) else parts[0] * parts[1]
+        return tf.TensorShape(dims)
+
+
+def _with_outputs(parts: Sequence[Any], split: Split) -> Any:
+    return zip(parts, zip(split.op.outputs, split.outputs, strict=True), strict=True)
