@@ -15,7 +15,8 @@ def _normalised(x: Any, norm: str | None) -> Any:
 def unet(side: int | None, rank: int = 2, norm: str | None = None, width: int = 0) -> keras.Model:
     """Four levels of two convolutions, over one channel, into 10 classes."""
     convolve, pool, enlarge = (
-        getattr(layers, name.format(rank)) for name in ("Conv{}D", "MaxPooling{}D", "Conv{}DTranspose")
+        getattr(layers, name.format(rank))
+        for name in ("Conv{}D", "MaxPooling{}D", "Conv{}DTranspose")
     )
     widths = [(width or 16 * (rank - 1)) << level for level in range(4)]
 

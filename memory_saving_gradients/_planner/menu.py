@@ -54,6 +54,12 @@ class Offer(Generic[T]):
         turns = sum(chunks.seconds(chunks.rows) for chunks in self.problem.chunks.values())
         return Candidate(self, point.drops, point.counted, self.seconds + point.price + turns)
 
+    @cached_property
+    def floor(self) -> int:
+        """The same, with the fewest rows."""
+        fewest = np.array([chunks.scratch(1) for chunks in self.problem.chunks.values()])
+        return min(int((point.beside + fewest).max(initial=point.bare)) for point in self.points)
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate(Generic[T]):

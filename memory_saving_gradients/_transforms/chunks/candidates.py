@@ -1,10 +1,12 @@
 """Which tensors are chunked, or left whole, for another reason than their size."""
 
+import math
 from collections.abc import Container, Sequence
 
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
+from ..._analysis.layouts import is_channels_last
 from ..._analysis.shapes import Shapes
 from ..._analysis.step import Step, ancestry
 from ..._tensorflow import op_types
@@ -13,6 +15,8 @@ from ..._tensorflow import op_types
 _SHAPE_ELEMENTS = 8
 # A mask has at least this many times the entries of the positions and flags that it is made from.
 _SPREAD = 16
+# Below so many resolutions, tensors are small and halos are most of a tile.
+_MOST_LEVELS = 3
 
 
 def find_masks(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> set[Key]:
@@ -36,6 +40,35 @@ def with_masks(large: Sequence[tf.Tensor], masks: Container[Key]) -> list[tf.Ten
                 seen.add(key(source))
                 found.append(source)
     return found
+
+
+def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> list[list[tf.Tensor]]:
+    """The tensors at an image's highest resolution, then those at its two highest, and so on.
+
+    A narrow one counts too. The logits' loss can then share a loop with its gradient.
+    """
+    widest: dict[int, list[int]] = {}
+    for tensor in tensors:
+        shape = shapes.of(tensor)
+        if tensor.op.type in op_types.CONVOLUTIONS | op_types.INPUT_GRADIENTS and all(shape):
+            channels = shape[-1 if is_channels_last(tensor.op) else 1]
+            widest.setdefault(math.prod(shape) // channels, []).append(shapes.bytes(tensor))
+    found: list[list[tf.Tensor]] = []
+    pixels, least = set[int](), math.inf
+    for count in sorted(widest, reverse=True):
+        pixels.add(count)
+        if max(widest[count]) >= least_bytes and len(found) < _MOST_LEVELS:
+            least = min(least, max(widest[count]))
+            found.append(
+                [t for t in tensors if shapes.bytes(t) >= least or pixels & _pixels(shapes.of(t))]
+            )
+    return found
+
+
+def _pixels(shape: Sequence[int]) -> set[int]:
+    """As many as it may have, with its channels first, last, or last in groups."""
+    leading = {math.prod(shape[:-count]) for count in (1, 2)}
+    return {*leading, math.prod([*shape[:1], *shape[2:]])} if len(shape) > 1 else set()
 
 
 def like_weights(ops: Sequence[tf.Operation], step: Step, shapes: Shapes) -> set[tf.Operation]:

@@ -7,7 +7,7 @@ trunk, and in a U-Net the small side of a pooling. The backward pass is cut at t
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache
 
 import networkx as nx
@@ -35,9 +35,22 @@ class Cuts:
         self._bytes = rules.sizes.planned.bytes
         forward = [op for op in step.forward if op not in step.early]
         self._forward, self._backward = (
-            _Pass(ops, among, has_halo, self._bytes) for ops in (forward, step.backward)
+            _Pass(ops, among, has_halo, self._bytes) for ops in (forward, _from_seeds(step))
         )
         self.depth = self._forward.deepest
+
+    @staticmethod
+    def that_matter(cuts: frozenset[Key], large: Container[Key]) -> frozenset[Key]:
+        """Those at or beside a `large` tensor. Two choices that agree on these give like loops."""
+
+        def is_near(op: tf.Operation, index: int) -> bool:
+            made = (t for reader in op.outputs[index].consumers() for t in reader.outputs)
+            return any(key(t) in large for t in (op.outputs[index], *operands(op), *made))
+
+        return frozenset(cut for cut in cuts if is_near(*cut))
+
+    def largest(self, cuts: Iterable[Key]) -> int:
+        return max((self._bytes(op.outputs[index]) for op, index in cuts), default=0)
 
     def every(self, span: int, large: Container[Key], keeps_skips: bool) -> frozenset[Key]:
         """With at most `span` convolutions from one to the next, and the fewest `large` bytes."""
@@ -55,6 +68,15 @@ class Cuts:
         # A skip is cheap to make again. Its gradient takes both passes of a decoder.
         found += self._backward.skips if keeps_skips else []
         return frozenset(map(key, found))
+
+
+def _from_seeds(step: Step) -> list[tf.Operation]:
+    """Without the ops that only wait for a gradient, such as the `2 * x` of a square's."""
+    found = dict.fromkeys(seed.op for seed in step.seeds)
+    for op in step.backward:
+        if any(tensor.op in found for tensor in op.inputs):
+            found[op] = None
+    return list(found)
 
 
 class _Pass:

@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -24,7 +23,7 @@ from ..._tensorflow import functions, graphs, op_types, runtime
 from ..change import Change
 from ..edits import Edits
 from .axes import Axis, Rules
-from .candidates import find_masks, like_weights, with_masks
+from .candidates import find_masks, levels, like_weights, with_masks
 from .cuts import Cuts
 from .merging import Chunked, merged, merged_step
 from .regions import Refusals, Regions, find_regions, spread
@@ -47,11 +46,13 @@ _UNPRICED = 0.03
 _MOST_TRIES = 4
 # An op's input and its output, and a gradient.
 _HELD_AT_ONCE = 3
+# The convolutions in a run of tiles. Each further try must leave at most this share of the floor.
+_SPANS, _BETTER = (2, 4, 8, 16), 0.9
 
 
 class _Tiles(NamedTuple):
-    least: int
-    """The bytes from which a tensor is tiled."""
+    level: int
+    """How many resolutions are tiled beyond the highest."""
     span: int
     keeps_skips: bool
 
@@ -105,8 +106,6 @@ class Chunking:
         """By the least bytes of a candidate, or None for the batch: the seconds, and the offers."""
         self.refusals: Refusals = {}
         self._edits = edits
-        self._followed: set[tuple[int, frozenset[Key]]] = set()
-        self._floors = {}
 
     def lead(self) -> Lead:
         return Lead(self._unpriced, 0, self._items)
@@ -134,7 +133,8 @@ class Chunking:
         best = better(None)
         # Recomputation cannot help where a few of an image's tensors make up the peak.
         if best.offer.problem.least_peak * _HELD_AT_ONCE >= best.peak and self._levels:
-            best = better(_Tiles(self._levels[:2][-1], self._spans[:2][-1], keeps_skips=True))
+            best = better(_Tiles(0, 1, keeps_skips=False))
+            best = better(_Tiles(0, _SPANS[0], keeps_skips=True))
         return best
 
     def _items(self) -> Iterator[Item]:
@@ -168,8 +168,8 @@ class Chunking:
     def _regions(self, least: Wish) -> Regions | None:
         find, size = partial(find_regions, self._ops, self._needed), self._rules.sizes.planned.bytes
         if isinstance(least, _Tiles):
-            progress.say(f"finding tiles of {format_bytes(least.least)}")
-            large = [tensor for tensor in self._tensors if size(tensor) >= least.least]
+            progress.say(f"finding tiles over {least.span} convolutions")
+            large = self._levels[least.level]
             return find(large, self._windowed, {}, None, self._cuts_for(least)[1])
         progress.say(f"finding chunks of {format_bytes(least) if least else 'the batch'}")
         if least:
@@ -200,26 +200,43 @@ class Chunking:
 
     def _tile_leads(self, seconds: float) -> Iterator[Item]:
         """Tiles recompute a forward pass and their halos, so they count as `seconds` at least."""
-        for least in self._levels:
-            left = max((n for n in self._sizes if n < least), default=0)
-            for span in self._spans:
-                for keeps_skips in (True, False):
-                    follow = partial(self._tile_lead, _Tiles(least, span, keeps_skips), seconds)
-                    yield Lead(seconds, _HELD_AT_ONCE * left, follow)
+        seen = set[tuple[int, frozenset[Key]]]()
+        for (least, large), keeps_skips in product(enumerate(self._levels), (False, True)):
+            whole = set(map(key, self._tensors)).difference(map(key, large))
+            left = self._cuts.largest(whole)
+            for spans in ([1] * (not keeps_skips), _SPANS):
+                chain = {
+                    self._cuts_for(t): t for n in spans for t in [_Tiles(least, n, keeps_skips)]
+                }
+                own = [(t, self._cuts.largest(k[1])) for k, t in chain.items() if k not in seen]
+                seen.update(chain)
+                if own:
+                    peak = max(2 * left, 2 * min(size for _, size in own))
+                    rest = [tiles for tiles, _ in own]
+                    yield Lead(seconds, peak, partial(self._longer, rest, seconds, peak, math.inf))
 
-    def _tile_lead(self, tiles: "_Tiles", seconds: float) -> Iterator[Item]:
-        if self._cuts_for(tiles) not in self._followed:
-            self._followed.add(self._cuts_for(tiles))
-            extra, offers = self._find(tiles)
-            yield Lead(
-                max(extra, seconds),
-                self._floors.get(tiles, 0),
-                lambda: (replace(o, seconds=max(o.seconds, seconds)) for o in offers()),
-            )
+    def _longer(
+        self, chain: Sequence[_Tiles], seconds: float, peak: int, before: float
+    ) -> Iterator[Item]:
+        """Longer runs keep fewer tensors whole and have wider halos. They are tried while that pays."""
+        extra, offers = self._find(chain[0])
+        seconds = max(seconds, extra)
+
+        def follow() -> Iterator[Item]:
+            yield from (replace(offer, seconds=max(offer.seconds, seconds)) for offer in offers())
+            if chain[1:] and (floor := offers()[-1].floor) <= _BETTER * before:
+                yield Lead(seconds, peak, partial(self._longer, chain[1:], seconds, peak, floor))
+
+        if extra < math.inf:
+            yield Lead(seconds, peak, follow)
 
     def _cuts_for(self, tiles: "_Tiles") -> tuple[int, frozenset[Key]]:
-        large = {key(t) for t in self._tensors if self._rules.sizes.planned.bytes(t) >= tiles.least}
-        return tiles.least, self._cuts.every(tiles.span, large, tiles.keeps_skips)
+        large = set(map(key, self._levels[tiles.level]))
+        cuts = self._cuts.every(tiles.span, large, tiles.keeps_skips)
+        if tiles.level > 1:
+            # So far down, a whole tensor is cheap and a halo is dear. Runs there are the shortest.
+            cuts |= self._cuts.every(1, large, False).difference(map(key, self._levels[0]))
+        return tiles.level, self._cuts.that_matter(cuts, large)
 
     @cached_property
     def _windowed(self) -> Rules:
@@ -230,20 +247,8 @@ class Chunking:
         return Cuts(self._reading.step, set(map(key, self._tensors)), self._windowed)
 
     @cached_property
-    def _levels(self) -> list[int]:
-        """The least bytes of a tiled tensor, for ever more of an image's resolutions."""
-        size, totals = self._rules.sizes.planned.bytes, Counter[int]()
-        for tensor in self._tensors:
-            totals[size(tensor)] += size(tensor) * (tensor.op.type in op_types.ALL_CONVOLUTIONS)
-        top = max(totals, key=totals.__getitem__, default=0)
-        if not totals[top] or top < self._least:
-            return []
-        levels = (min(n for n in self._classes if n * share >= top) for share in (1, 4, 16))
-        return list(dict.fromkeys(levels))
-
-    @cached_property
-    def _spans(self) -> list[int]:
-        return sorted({min(span, max(self._cuts.depth, 1)) for span in (1, 2, 4, 8)})
+    def _levels(self) -> list[list[tf.Tensor]]:
+        return levels(self._tensors, self._rules.sizes.planned, self._least)
 
     @cached_property
     def _sizes(self) -> list[int]:

@@ -42,7 +42,7 @@ def measure(
     fixed = (1 if costs.is_gpu(device) else 2) * own.kernel + min(sum(sums), _LAGGING * max(sums))
     read_again = weights * (1 if costs.is_gpu(device) else _PACKING)
     turn = costs.overhead(device, own.launches + len(loop.exits), read_again + 4 * sum(sums))
-    work = own.work + costs.overhead(device, 0, (3 if halos else 6) * joined)
+    work = own.work + costs.overhead(device, 0, 6 * joined)
     if halos:
         overlap = _Tally(loop, shapes, price, is_compiled, halos, halos.share)
         fixed, turn = fixed + overlap.peak, turn + overlap.work

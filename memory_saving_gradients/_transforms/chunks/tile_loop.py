@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import graphs, loops
+from ..._tensorflow import graphs, loops, op_types
 from ..._tensorflow.host import on_host
 from . import placing
 from .axes import Axis, Rules, Split, operands
@@ -55,6 +55,7 @@ class TileLoop(Builder):
         def iteration(index: tf.Tensor, *results: tf.Tensor) -> list[tf.Tensor]:
             self._index, self._picked = index, dict[int, Any]()
             values, following = self._body(), [index + 1]
+            self._previous = None
             for (split, tensor, axis), result in zip(exits, results, strict=True):
                 part = values[key(tensor), axis]
                 if axis:
@@ -69,7 +70,9 @@ class TileLoop(Builder):
 
         start, gate = self._first_turn()
         start += [
-            gate.zeros(self._whole_dims((key(tensor), axis)), tensor.dtype)
+            gate.zeros(
+                self._layout((key(tensor), axis), self._length_of(tensor, axis))[0], tensor.dtype
+            )
             if axis
             else self._empty_sum(tensor, gate)
             for _, tensor, axis in exits
@@ -100,28 +103,36 @@ class TileLoop(Builder):
         entries = self._loop.entries
         values: Values = {(key(t), None): self._whole(t) for t, axis in entries if not axis}
         sums: Values = {}
+        self._previous: tf.Operation | None = None
         for split in self._loop.splits:
-            op = split.op
+            op, frames, places = split.op, self._cover.frames[split], places_of(split)
             with self._scope(op):
-                outputs = self._tile(split, self._operands(split, values))
+                inputs = [
+                    self._crop(values.get(p, tensor), p, frames[at], self._made.get(p))
+                    if (p := places.get(at))
+                    else values[key(tensor), None]
+                    for at, tensor in enumerate(operands(op))
+                ]
+                outputs = self._tile(split, inputs)
             for tensor, axis, output in zip(op.outputs, split.outputs, outputs, strict=True):
                 (values if axis else sums)[key(tensor), axis] = output
+            made = next(output for output in outputs if output is not None).op
+            is_gpu = costs.is_gpu(op.device)
+            if op.type not in op_types.VIEWS:
+                self._in_turn(made)
+                # A CPU's cores work on a convolution's two gradients side by side.
+                is_awaited = is_gpu or (any(split.outputs) and op.type not in op_types.PRODUCTS)
+                self._previous = made if is_awaited else self._previous
+            if is_gpu and made.type in op_types.WITH_LAYOUT:
+                # Grappler would turn it to channels first, and hold tiles in both layouts.
+                graphs.shield_from_grappler(made)
         return values | sums
 
-    def _operands(self, split: Split, values: Values) -> list[tf.Tensor]:
-        """A crop is a copy. So each waits for the newest operand, and is not held until then."""
-        frames, places = self._cover.frames[split], places_of(split)
-        made = [values[place] for at, place in places.items() if place in values]
-        newest = max(made, key=lambda tensor: graphs.creation_index(tensor.op), default=None)
-
-        def cropped(at: int, tensor: tf.Tensor) -> tf.Tensor:
-            if (place := places.get(at)) is None:
-                return values[key(tensor), None]
-            source = values.get(place, tensor)
-            with tf.control_dependencies([] if newest is None or source is newest else [newest]):
-                return self._crop(source, place, frames[at], self._made.get(place))
-
-        return [cropped(at, tensor) for at, tensor in enumerate(operands(split.op))]
+    def _in_turn(self, op: tf.Operation) -> None:
+        """TensorFlow runs an op as soon as it can. A crop or a broadcast would then be held long."""
+        previous = self._previous
+        if previous and not is_compiled() and all(previous is not t.op for t in op.inputs):
+            graphs.add_control_input(op, previous)
 
     def _tile(self, split: Split, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor | None]:
         op, window, frames, places = (
@@ -167,12 +178,17 @@ class TileLoop(Builder):
 
     def _only(self, owned: Span, part: tf.Tensor, place: Place, span: Span) -> tf.Tensor:
         """With zeros in the rows that other tiles own."""
+        before, after = self._around[place]
         with on_host():
             rows = tf.range(span.size) + self._here(span.start)
             is_own = (rows >= self._here(owned.start)) & (rows < self._here(owned.stop))
-            if not is_same(self._outer[place], 1):
-                is_own = tf.tile(is_own, [self._outer[place]])
-        return placing.masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
+            is_own = tf.tile(is_own, [self._outer[place] if is_compiled() else before])
+        if is_compiled():
+            return placing.masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
+        # The older select copies whole rows, and on a CPU takes a fifth of the time.
+        flat = tf.reshape(part, [before * span.size, after])
+        own = tf.raw_ops.Select(condition=is_own, x=flat, y=tf.raw_ops.ZerosLike(x=flat))
+        return tf.reshape(own, self._chunk_dims(tensor_at(place), place[1], span.size))
 
     def _crop(self, source: tf.Tensor, place: Place, span: Span, within: Span | None) -> tf.Tensor:
         if within and are_same(span, within):
@@ -191,23 +207,35 @@ class TileLoop(Builder):
         else:
             runs = tf.reshape(source, [before, length, after])
             part = tf.slice(runs, [0, offset, 0], [before, span.size, after])
+        self._in_turn(part.op)
         part = part if part.shape.rank == len(dims) > 3 else tf.reshape(part, dims)
         part.set_shape(self._with_rows(tensor, axis, span))
         return part
 
-    def _whole_dims(self, place: Place) -> list[Any]:
-        if is_same(self._outer[place], 1) and is_compiled():
-            return self._dims[place[0]]
+    def _layout(self, place: Place, rows: Any) -> tuple[list[Any], int, Any]:
+        """A whole result's shape inside the loop, the dimension written along, and a row's size.
+
+        A strided update works out the place of each entry, so it gets the fewest dimensions.
+        """
         before, after = self._around[place]
-        return [before, self._lengths[place], after]
+        if is_compiled() and is_same(self._outer[place], 1):
+            return self._chunk_dims(tensor_at(place), place[1], rows), place[1].dim, 1
+        if is_compiled() or tf.is_tensor(rows) or tf.is_tensor(after) or rows * after >= 2**31:
+            return [before, rows, after], 1, 1
+        return (
+            ([rows * after], 0, after) if is_same(before, 1) else ([before, rows * after], 1, after)
+        )
 
     def _written(self, result: tf.Tensor, part: tf.Tensor, place: Place) -> tf.Tensor:
         """In place, so that a whole result exists once, and not also as a list of tiles."""
-        span, dims = self._cover.written[place], list(self._whole_dims(place))
-        dim = place[1].dim if is_same(self._outer[place], 1) and is_compiled() else 1
-        dims[dim] = span.size
+        span, (dims, dim, step) = (
+            self._cover.written[place],
+            self._layout(place, self._lengths[place]),
+        )
+        dims[dim] = span.size * step
         part = tf.reshape(self._crop(part, place, span, self._made[place]), dims)
-        return loops.write_rows(result, part, dim, self._here(span.start), span.size, is_compiled())
+        start = times(step, self._here(span.start))
+        return loops.write_rows(result, part, dim, start, dims[dim], is_compiled())
 
     def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
         dims = list(self._dims[key(tensor)])

@@ -17,6 +17,7 @@ from .whole_shapes import Dims, WholeShapes
 from .windows import Frames, Lengths, Placed, Stencil
 
 Place = tuple[Key, Axis]
+_FUSED = ("BiasAdd", "Elu", "LeakyRelu", "Relu", "Relu6")
 
 
 def places_of(split: Split) -> dict[int, Place]:
@@ -67,7 +68,20 @@ def cover(
             if isinstance(window, Placed) and holds is not True:
                 span = Span.sized(where(holds, span.start, 0), where(holds, span.size, own[at]))
             needs[places[at]].append(span)
+    _crop_late(loop, result)
     return result
+
+
+def _crop_late(loop: Loop, found: Cover) -> None:
+    """A bias and an activation also take the spoiled rows, and so can fuse with their convolution."""
+    made: dict[Place, Span] = {}
+    for split in loop.splits:
+        places, kind = places_of(split), split.op.type
+        if kind in _FUSED and places.get(0) in made and len(places) == 2:
+            found.frames[split] = dict.fromkeys(places, made[places[0]])
+        elif kind not in op_types.CONVOLUTIONS:
+            continue
+        made[places[max(places)]] = found.frames[split][max(places)]
 
 
 def _in_step(needs: Frames, lengths: Lengths) -> Frames:

@@ -209,7 +209,7 @@ def shifted_log_probabilities(rng, new):
     return op
 
 
-@case("Conv2D StatelessRandomUniformV2 SquaredDifference Mean")
+@case("Conv2D StatelessRandomUniformV2 Mean")
 def normalised(rng, new):
     ws, axes = [new(3, 3, 2, 2) for _ in range(2)], [[0, 1, 2], [1, 2]][ints(rng, 0, 1)]
 
