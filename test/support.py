@@ -26,8 +26,9 @@ from memory_saving_gradients._planner.problem import Chunks
 from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
-from memory_saving_gradients._transforms.chunks import offers, regions
+from memory_saving_gradients._transforms.chunks import offers, regions, tile_offers
 from memory_saving_gradients._transforms.chunks.axes import Axis
+from memory_saving_gradients._transforms.chunks.cuts import Cuts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -245,15 +246,20 @@ def forced_chunks(rows, dim=0, tiles=None):
     def choose(self, limit):
         if not self._may_chunk:
             return self.plain
-        own = offers.Chunking(self._reading, self.plain.offer, lambda o: [o], (), self.edits)
-        (seed,) = next(op for op in own._ops if op.name in ("x", "xs_0")).outputs
-        rules, sizes = own._windowed if tiles else own._rules, own._rules.sizes
-        axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), rules, None)
-        cuts = tiles and own._cuts.every(tiles, axes, keeps_skips=bool(rows % 2))
-        large = [t for t in own._tensors if (t.op, t.value_index) in axes]
-        if not (found := regions.find_regions(own._ops, own._needed, large, rules, {}, axes, cuts)):
+        own = offers.Chunking(self._reading, self.plain.offer, lambda o: [o], (), self.edits).survey
+        if tiles:
+            own = tile_offers.TileOffers(own, 0, 0)._survey
+        with own.swapped():
+            (seed,) = next(op for op in own.ops if op.name in ("x", "xs_0")).outputs
+            rules, sizes = own.rules.with_windows() if tiles else own.rules, own.rules.sizes
+            axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), rules, None)
+            large = [t for t in own.tensors if (t.op, t.value_index) in axes]
+            cuts = tiles and Cuts(own.reading.step, axes, rules).every(tiles, axes, bool(rows % 2))
+            found = regions.find_regions(own.ops, own.needed, large, rules, {}, axes, cuts)
+            priced = own.priced(found, 0)
+        if not found:
             return self.plain
-        (offer,) = own._priced(found)[1]()
+        (offer,) = priced.offers()
         problem = offer.problem.with_rows(dict.fromkeys(offer.problem.chunks, rows))
         # What is left outside the loops is recomputed, so that their order is put to the test.
         return choice.Choice(offer, ordering.schedule(simulate(problem, problem.most), 0), True)

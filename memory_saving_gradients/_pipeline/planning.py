@@ -78,7 +78,9 @@ def decide(
     edits.include(chooser.edits)
     choice = chooser.choose(limit)
     advice = advise(reading, chooser, choice, limit)
-    if not choice.change.chunked:
+    if choice.change.chunked:
+        chooser.edits.replace_all(choice.change.chunked.swaps)
+    else:
         chooser.edits.undo()
     plan = describe(reading, chooser, choice, advice, held)
 

@@ -5,7 +5,7 @@ recording, since no tape knows the copies, or if one of its sources has been cop
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,10 @@ class Edits:
         for op in dict.fromkeys(old.consumers()):
             for index in (index for index, tensor in enumerate(op.inputs) if tensor is old):
                 self.redirect(op, index, new)
+
+    def replace_all(self, swaps: Mapping[tuple[tf.Operation, int], tf.Tensor]) -> None:
+        for (op, index), new in swaps.items():
+            self.replace(op.outputs[index], new)
 
     def note(self, op: tf.Operation, index: int, original: tf.Tensor) -> None:
         """Records that this input of `op` stands for `original`."""

@@ -49,7 +49,7 @@ class Halos:
             made = self._made.get(places[at])
             runs = math.prod(self._shapes.of(tensor)[: axis.dim + 1]) // axis.length[0]
             is_view = runs == 1 and not costs.is_gpu(tensor.device)
-            count = bool(made and not are_same(made, span) and not is_view)
+            count = int(made is not None and not are_same(made, span) and not is_view)
             # A mask takes zeros and a result.
             count += 2 * (split in self._cover.owned and at == max(frames))
             count += isinstance(split.window, Placed) and at == split.window.whole >= len(

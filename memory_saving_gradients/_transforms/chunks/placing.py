@@ -79,7 +79,7 @@ def _spread(
 def gathered(
     op: tf.Operation, dim: int, inputs: list[tf.Tensor], rows: Rows, start: Any, stop: Any
 ) -> tf.Tensor:
-    """Zero for the indices that lie outside `start` to `stop`, so that the tiles' results add up."""
+    """Zero for indices outside `start` to `stop`, so that the tiles' results add up."""
     indices = inputs[1]
     own = indices[..., dim] if op.type == "GatherNd" else indices
     start, stop, first = (tf.cast(number, own.dtype) for number in (start, stop, rows.start))

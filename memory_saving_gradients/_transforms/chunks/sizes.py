@@ -26,9 +26,7 @@ class Sizes:
         self.planned = planned
         self._probes = [planned]
         if planned.assumed:
-            static = {t.name: t.shape for op in ops for t in op.outputs}
-            others = {n: _other(s, static[n]) for n, s in planned.assumed.items() if n in static}
-            self._probes.append(planned.of_other(ops, others))
+            self._probes.append(_probe(ops, planned))
         self.one: Size = (1,) * len(self._probes)
         self._unsure: set[tf.Operation] = set()
         self._kept: dict[tf.Operation, tuple[Size, ...]] = {}
@@ -86,10 +84,30 @@ def _is_only_reshaped(op: tf.Operation) -> bool:
     return all(r.type == "Reshape" and r.inputs[1] is not total for r in total.consumers())
 
 
-def _other(shape: Shape, static: tf.TensorShape) -> Shape:
-    """A larger batch, and shorter lengths, since a table of positions may have no more rows."""
+def _probe(ops: Sequence[tf.Operation], planned: Shapes) -> Shapes:
+    """Shorter lengths come first, since a table of positions may have no more rows.
+
+    Half an image may be too small for its crops, or no longer divide by its strides.
+    """
+    static, probes = {t.name: t.shape for op in ops for t in op.outputs}, []
+    for factor in (0.5, 2):
+        given = ((name, shape) for name, shape in planned.assumed.items() if name in static)
+        probes.append(planned.of_other(ops, {n: _other(s, static[n], factor) for n, s in given}))
+        if probes[-1].guessed <= planned.guessed:
+            break
+    return min(probes, key=lambda probe: len(probe.guessed))
+
+
+def _other(shape: Shape, static: tf.TensorShape, factor: float) -> Shape:
+    """With a larger batch."""
     open_ = [True] * len(shape) if static.rank is None else [size is None for size in static]
     return tuple(
-        size if not is_open else 3 * size if not axis else size // 2 if size > 3 else size + 4
+        size
+        if not is_open
+        else 3 * size
+        if not axis
+        else int(size * factor)
+        if size > 3
+        else size + 4
         for axis, (size, is_open) in enumerate(zip(shape, open_, strict=True))
     )

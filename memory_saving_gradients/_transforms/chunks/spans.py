@@ -25,9 +25,14 @@ class Span:
         return cls(start, start + size, size)
 
 
+def is_open(number: Any) -> bool:
+    """Whether it is known only at run time."""
+    return not isinstance(number, int | np.ndarray | np.generic)
+
+
 def _either(fixed: Callable[..., Any], open_: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*parts: Any) -> Any:
-        if any(map(tf.is_tensor, parts)):
+        if any(map(is_open, parts)):
             return open_(*parts)
         result = fixed(*parts)
         return result.astype(np.int32) if np.ndim(result) else int(result)
@@ -50,13 +55,15 @@ def ceil_div(whole: Any, part: Any) -> Any:
 
 def is_same(first: Any, second: Any) -> bool:
     """Whether that is known before the step runs."""
-    if tf.is_tensor(first) or tf.is_tensor(second):
+    if first is second or is_open(first) or is_open(second):
         return first is second
     return bool(np.array_equal(first, second))
 
 
 def are_same(first: Span, second: Span) -> bool:
-    return is_same(first.start, second.start) and is_same(first.stop, second.stop)
+    return first is second or (
+        is_same(first.start, second.start) and is_same(first.stop, second.stop)
+    )
 
 
 def shares(length: Any, tiles: Any) -> Span:

@@ -1,6 +1,6 @@
 """Builds one loop over tiles: chunks whose ops read other rows than they write."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from . import placing
 from .axes import Axis, Rules, Split, operands
 from .body import Builder, is_compiled, times
 from .regions import Loop
-from .spans import Span, are_same, ceil_div, is_same, where
+from .spans import Span, are_same, ceil_div, is_open, is_same, where
 from .tiling import Extents, Place, cover, places_of, tensor_at
 from .whole_shapes import WholeShapes
 from .windows import Indexed, Placed
@@ -35,6 +35,7 @@ class TileLoop(Builder):
         self._around = {place: [*map(build, extents.around(place))] for place in extents.outer}
         self._numbers = {split: [*map(build, own)] for split, own in extents.numbers.items()}
         self._made: dict[Place, Span] = {}
+        self._previous: tf.Operation | None = None
 
     def _sizes(self) -> list[Any]:
         tables = self._dims, self._outer, self._lengths, self._around, self._numbers
@@ -53,7 +54,7 @@ class TileLoop(Builder):
         exits = [(split, split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
 
         def iteration(index: tf.Tensor, *results: tf.Tensor) -> list[tf.Tensor]:
-            self._index, self._picked = index, dict[int, Any]()
+            self._index, self._picked = index, dict[Hashable, tf.Tensor]()
             values, following = self._body(), [index + 1]
             self._previous = None
             for (split, tensor, axis), result in zip(exits, results, strict=True):
@@ -85,17 +86,18 @@ class TileLoop(Builder):
 
     def _here(self, vector: Any) -> Any:
         """This tile's entry."""
-        if not tf.is_tensor(vector) and np.ptp(vector) == 0:
+        if not is_open(vector) and np.ptp(vector) == 0:
             return int(np.min(vector))
-        if id(vector) not in self._picked:
+        name = key(vector) if is_open(vector) else vector.tobytes()
+        if name not in self._picked:
             with on_host():
-                self._picked[id(vector)] = vector, tf.convert_to_tensor(vector)[self._index]
-        return self._picked[id(vector)][1]
+                self._picked[name] = tf.raw_ops.GatherV2(params=vector, indices=self._index, axis=0)
+        return self._picked[name]
 
     def _offset(self, span: Span, within: Span | None) -> Any:
         if within is None:
             return self._here(span.start)
-        if tf.is_tensor(span.start) or tf.is_tensor(within.start):
+        if is_open(span.start) or is_open(within.start):
             return self._here(span.start) - self._here(within.start)
         return self._here(span.start - within.start)
 
@@ -103,7 +105,6 @@ class TileLoop(Builder):
         entries = self._loop.entries
         values: Values = {(key(t), None): self._whole(t) for t, axis in entries if not axis}
         sums: Values = {}
-        self._previous: tf.Operation | None = None
         for split in self._loop.splits:
             op, frames, places = split.op, self._cover.frames[split], places_of(split)
             with self._scope(op):
@@ -129,7 +130,7 @@ class TileLoop(Builder):
         return values | sums
 
     def _in_turn(self, op: tf.Operation) -> None:
-        """TensorFlow runs an op as soon as it can. A crop or a broadcast would then be held long."""
+        """TensorFlow runs an op as soon as it can, and would hold a crop or a broadcast long."""
         previous = self._previous
         if previous and not is_compiled() and all(previous is not t.op for t in op.inputs):
             graphs.add_control_input(op, previous)
@@ -220,7 +221,7 @@ class TileLoop(Builder):
         before, after = self._around[place]
         if is_compiled() and is_same(self._outer[place], 1):
             return self._chunk_dims(tensor_at(place), place[1], rows), place[1].dim, 1
-        if is_compiled() or tf.is_tensor(rows) or tf.is_tensor(after) or rows * after >= 2**31:
+        if is_compiled() or is_open(rows) or is_open(after) or rows * after >= 2**31:
             return [before, rows, after], 1, 1
         return (
             ([rows * after], 0, after) if is_same(before, 1) else ([before, rows * after], 1, after)
@@ -254,7 +255,7 @@ class TileLoop(Builder):
         if tensor.shape.rank is None:
             return tensor.shape
         dims, parts = tensor.shape.as_list(), (self._outer[key(tensor), axis], span.size)
-        dims[axis.dim] = None if any(map(tf.is_tensor, parts)) else parts[0] * parts[1]
+        dims[axis.dim] = None if any(map(is_open, parts)) else parts[0] * parts[1]
         return tf.TensorShape(dims)
 
 

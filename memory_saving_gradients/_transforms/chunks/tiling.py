@@ -73,7 +73,7 @@ def cover(
 
 
 def _crop_late(loop: Loop, found: Cover) -> None:
-    """A bias and an activation also take the spoiled rows, and so can fuse with their convolution."""
+    """A bias and an activation take the spoiled rows too, and so fuse with their convolution."""
     made: dict[Place, Span] = {}
     for split in loop.splits:
         places, kind = places_of(split), split.op.type

@@ -223,6 +223,21 @@ def normalised(rng, new):
     return op
 
 
+@case("Conv2D Mean Sum")
+def fused_normalisation(rng, new):
+    w, is_training = new(3, 3, 2, 2), rng.random() < 0.8
+    scale, offset, moving = new(2), new(2), [tf.constant([0.3, -1]), tf.constant([2, 0.5])]
+
+    def op(x):
+        x = tf.nn.conv2d(x, w, 1, "SAME")
+        y, *moved = tf.compat.v1.nn.fused_batch_norm(
+            x, scale, offset, *moving, is_training=is_training, exponential_avg_factor=0.25
+        )
+        return x + y + tf.stop_gradient(sum(moved)) * is_training
+
+    return op
+
+
 def check(name, seed, is_open, jit_compile=False):
     """Returns the types of the ops that ran in tiles."""
     draw, _, rank, _ = CASES[name]
@@ -291,4 +306,5 @@ def test_a_wrong_window_is_found_out(monkeypatch, kind, name, changes):
         window_rules._RULES, kind, lambda *args: [replace(w, **changes) for w in rule(*args)]
     )
     with pytest.raises(AssertionError):
-        check(name, 0, is_open=False)
+        for seed in range(4):
+            check(name, seed, is_open=False)

@@ -1,0 +1,123 @@
+"""Offers to run a convolutional network in tiles, at more resolutions and in longer runs."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import product
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from ..._analysis.buffers import Key, key
+from ..._planner.menu import Item, Lead
+from ..._report import progress
+from .axes import Rules
+from .candidates import levels
+from .cuts import Cuts
+from .regions import find_regions
+from .survey import Priced, Survey
+from .unfusing import unfused
+
+# The convolutions in a run that is computed again for its gradient. A run of 1 is not.
+_SPANS = (2, 4, 8, 16)
+# A longer run is tried only if the last one left at most this share of the floor before it.
+_BETTER = 0.9
+
+
+class _Layout(NamedTuple):
+    level: int
+    """How many resolutions are tiled beyond the highest."""
+    cuts: frozenset[Key]
+
+
+class TileOffers:
+    def __init__(self, survey: Survey, least_bytes: int, allowed: float) -> None:
+        self._given, self._least, self._allowed = survey, least_bytes, allowed
+        self._found: dict[_Layout, Priced] = {}
+        self._alike: dict[Hashable, Priced] = {}
+
+    def by_rule(self) -> Iterator[Priced]:
+        """The two that add least work."""
+        for span in (1, _SPANS[0]) if self._levels else ():
+            yield self._find(self._layout(0, span, keeps_skips=span > 1))
+
+    def leads(self, seconds: float) -> Iterator[Item]:
+        """They count as `seconds` at least, so that a limit which is met sooner tries none."""
+        seen = set[_Layout]()
+        for (level, large), keeps_skips in product(enumerate(self._levels), (False, True)):
+            left = self._cuts.largest(set(map(key, self._survey.tensors)) - set(map(key, large)))
+            for spans in ([1] * (not keeps_skips), _SPANS):
+                layouts = dict.fromkeys(self._layout(level, span, keeps_skips) for span in spans)
+                if chain := [layout for layout in layouts if layout not in seen]:
+                    seen.update(chain)
+                    # A whole tensor lives beside its gradient.
+                    peak = 2 * max(left, min(self._cuts.largest(own.cuts) for own in chain))
+                    yield Lead(seconds, peak, partial(self._longer, chain, seconds, peak, math.inf))
+
+    def _longer(
+        self, chain: Sequence[_Layout], seconds: float, peak: int, before: float
+    ) -> Iterator[Item]:
+        """Longer runs keep fewer tensors whole, and have wider halos."""
+        priced = self._find(chain[0])
+        rest = [layout for layout in chain if self._found.get(layout) is not priced]
+        seconds = max(seconds, priced.seconds)
+
+        def follow() -> Iterator[Item]:
+            offers = [
+                o if o.seconds >= seconds else replace(o, seconds=seconds) for o in priced.offers()
+            ]
+            yield from offers
+            if rest and (floor := offers[-1].floor) <= _BETTER * before:
+                yield Lead(seconds, peak, partial(self._longer, rest, seconds, peak, floor))
+
+        if seconds < math.inf:
+            yield Lead(seconds, peak, follow)
+
+    def _layout(self, level: int, span: int, keeps_skips: bool) -> _Layout:
+        large = set(map(key, self._levels[level]))
+        with self._survey.swapped():
+            cuts = self._cuts.every(span, large, keeps_skips)
+            if level > 1:
+                # So far down, a whole tensor is cheap and a halo is dear, so runs are the shortest.
+                cuts |= self._cuts.every(1, large, False).difference(map(key, self._levels[0]))
+            return _Layout(level, self._cuts.that_matter(cuts, large))
+
+    def _find(self, layout: _Layout) -> Priced:
+        if layout not in self._found:
+            progress.say(f"finding tiles, try {len(self._found) + 1}")
+            survey, large = self._survey, self._levels[layout.level]
+            with survey.swapped():
+                found = find_regions(
+                    survey.ops, survey.needed, large, self._rules, {}, None, layout.cuts
+                )
+                form = found and tuple(tuple(loop.splits) for loop in found.loops)
+                if form not in self._alike:
+                    self._alike[form] = survey.priced(found, self._allowed)
+            self._found[layout] = self._alike[form]
+        return self._found[layout]
+
+    @cached_property
+    def _survey(self) -> Survey:
+        reading, swaps = unfused(self._given.reading, self._least)
+        return (
+            replace(self._given, reading=reading, refusals={}, swaps=swaps)
+            if swaps
+            else self._given
+        )
+
+    @cached_property
+    def _levels(self) -> list[list[tf.Tensor]]:
+        if not levels(self._given.tensors, self._given.rules.sizes.planned, self._least):
+            return []
+        with self._survey.swapped():
+            return levels(self._survey.tensors, self._survey.rules.sizes.planned, self._least)
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return self._survey.rules.with_windows()
+
+    @cached_property
+    def _cuts(self) -> Cuts:
+        with self._survey.swapped():
+            return Cuts(self._survey.reading.step, set(map(key, self._survey.tensors)), self._rules)
