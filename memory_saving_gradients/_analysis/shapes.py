@@ -94,9 +94,18 @@ def assumed_shapes(
 class Shapes:
     """Replays the ops with open shapes in a scratch graph, where TensorFlow infers the rest."""
 
-    def __init__(self, ops: Sequence[tf.Operation], hints: dict[str, Shape], batch: int) -> None:
-        """`ops` come after their inputs. `batch` is assumed for an open first axis."""
-        self._batch = batch
+    def __init__(
+        self,
+        ops: Sequence[tf.Operation],
+        hints: dict[str, Shape],
+        batch: int,
+        values: dict[str, Any] | None = None,
+    ) -> None:
+        """`ops` come after their inputs. `batch` is assumed for an open first axis.
+
+        `values` are those of the inputs that hold sizes.
+        """
+        self._batch, self._values = batch, values or {}
         self.assumed: dict[str, Shape] = {}
         """The sizes that the graph does not fix and that the others follow from."""
         self._inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
@@ -146,7 +155,16 @@ class Shapes:
                 and inner.shape.is_compatible_with(self.of(tensor))
             }
             ops = inputs_first(body.get_operations(), lambda tensor: True)
-            self._inner[op, body] = Shapes(ops, hints, self.batch)
+            # A branch may build a mask from the sizes that it is passed. A loop may change them.
+            values = {
+                inner.name: self.value(tensor)
+                for inner, tensor in zip(body.inputs, outer, strict=False)
+                if op.type not in op_types.LOOPS
+                and tensor.dtype.is_integer
+                and tensor.shape.is_fully_defined()
+                and _may_hold_sizes(inner.op, [tensor.shape])
+            }
+            self._inner[op, body] = Shapes(ops, hints, self.batch, values)
         return self._inner[op, body]
 
     def is_hinted(self, name: str) -> bool:
@@ -251,6 +269,8 @@ class Shapes:
         return max(filter(partial.is_compatible_with, shapes), key=math.prod, default=None)
 
     def _replay(self, op: tf.Operation) -> Sequence[tf.Tensor] | None:
+        if op.outputs and (value := self._values.get(op.outputs[0].name)) is not None:
+            return [tf.constant(value, op.outputs[0].dtype)]
         is_call = op.type in _NOT_REPLAYED or graphs.op_definition(op.type) is None
         if is_call or not all(effects.is_data(t.dtype) for t in op.inputs):
             return None

@@ -19,6 +19,7 @@ from .axes import Axis, Rules, Split, operands
 from .draws import draw_chunk
 from .labels import counted_value, static_axes
 from .regions import Loop, untransposed
+from .spans import is_open, is_same
 from .whole_shapes import squeezed_axes
 
 # A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
@@ -78,7 +79,8 @@ class Builder:
             op = split.op
             counted = counted_value(op) is not None and _running_axes(op)
             is_thin = op.type == "MatMul" and self._is_thin(split)
-            return [graphs.signature(op), counted, is_thin, self._rules.sizes.keeps_dimensions(op)]
+            is_kept = self._rules.sizes.keeps_dimensions(op)
+            return [graphs.signature(op), counted, is_thin, is_kept]
 
         def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
             source = self._turned.get(key(tensor), tensor)
@@ -122,6 +124,41 @@ class Builder:
         """
         dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
         return gate.zeros(dims, dtype) if is_compiled() else tf.zeros([1] * len(dims), dtype)
+
+    def _empty_whole(self, tensor: tf.Tensor, axis: Axis, gate: Gate) -> tf.Tensor:
+        return gate.zeros(self._layout(tensor, axis)[0], tensor.dtype)
+
+    def _write(
+        self,
+        whole: tf.Tensor,
+        part: tf.Tensor,
+        tensor: tf.Tensor,
+        axis: Axis,
+        start: Any,
+        rows: Any,
+    ) -> tf.Tensor:
+        """In place, so that a result exists once, and not also as a list and its transpose."""
+        dims, dim, step = self._layout(tensor, axis)
+        dims[dim] = times(step, rows)
+        part, start = tf.reshape(part, dims), times(step, start)
+        return loops.write_rows(whole, part, dim, start, dims[dim], is_compiled())
+
+    def _layout(self, tensor: tf.Tensor, axis: Axis) -> tuple[list[Any], int, int]:
+        """A whole result's shape inside the loop, the dimension written along, and a row's size.
+
+        A strided update works out the place of each entry, so it gets the fewest dimensions.
+        """
+        (before, after), length = self._around[key(tensor), axis], self._length_of(tensor, axis)
+        dims = list(self._dims[key(tensor)])
+        if is_compiled() and is_same(dims[axis.dim], length):
+            return dims, axis.dim, 1
+        if is_compiled() or is_open(length) or is_open(after) or length * after >= 2**31:
+            return [before, length, after], 1, 1
+        return (
+            ([length * after], 0, after)
+            if is_same(before, 1)
+            else ([before, length * after], 1, after)
+        )
 
     @staticmethod
     def _added(

@@ -11,6 +11,7 @@ from .axes import Axis, Rules, operands
 from .body import Builder, is_compiled, takes_a_shape, times
 from .guard import Guard
 from .regions import Loop
+from .sizing import is_written_in_place
 from .whole_shapes import WholeShapes
 
 
@@ -29,6 +30,7 @@ class ChunkLoop(Builder):
         self.holds, self._length = build(guard.holds), build(guard.length)
         made = [(s.op.outputs[0], s.outputs[0]) for s in loop.splits if takes_a_shape(s)]
         exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
+        self._in_place = [key(t) for t, _ in exits if is_written_in_place(t, rules.sizes.planned)]
         sliced = [(tensor, axis) for tensor, axis in loop.entries if axis]
         self._dims = {key(t): [*map(build, guard.dims(t))] for t, _ in (*sliced, *made, *exits)}
         self._cuts = {
@@ -45,7 +47,11 @@ class ChunkLoop(Builder):
         }
 
     def _sizes(self) -> list[Any]:
-        return [self._length, *([*t.items()] for t in (self._dims, self._cuts, self._around))]
+        return [
+            self._length,
+            self._in_place,
+            *([*t.items()] for t in (self._dims, self._cuts, self._around)),
+        ]
 
     def run(self) -> list[tf.Tensor]:
         """The exits, whole."""
@@ -62,7 +68,10 @@ class ChunkLoop(Builder):
             following = [index + 1]
             for (split, at, tensor), result in zip(exits, results, strict=True):
                 part = values[key(tensor), split.outputs[at]]
-                if axis := split.outputs[at]:
+                if (axis := split.outputs[at]) and key(tensor) in self._in_place:
+                    following.append(self._write(result, part, tensor, axis, start, count))
+                    continue
+                if axis:
                     following.append(
                         loops.set_item(index, result, self._rows_first(part, tensor, axis, count))
                     )
@@ -89,6 +98,8 @@ class ChunkLoop(Builder):
         self, tensor: tf.Tensor, axis: Axis, trips: Any, rows: Any, gate: Gate
     ) -> tf.Tensor:
         """XLA allocates a list whole. With no gate, it would make every loop's lists at once."""
+        if key(tensor) in self._in_place:
+            return self._empty_whole(tensor, axis, gate)
         if not is_compiled():
             return loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
         before, after = self._around[key(tensor), axis]
@@ -134,6 +145,8 @@ class ChunkLoop(Builder):
         return tf.transpose(tf.reshape(part, [before, count, after]), [1, 0, 2])
 
     def _joined(self, parts: tf.Tensor, tensor: tf.Tensor, axis: Axis) -> tf.Tensor:
+        if key(tensor) in self._in_place:
+            return tf.reshape(parts, self._dims[key(tensor)])
         before, after = self._around[key(tensor), axis]
         rows = loops.join_items(parts, tensor.dtype, [-1, before, after])
         return tf.reshape(tf.transpose(rows, [1, 0, 2]), self._dims[key(tensor)])

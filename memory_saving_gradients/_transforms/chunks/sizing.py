@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 import tensorflow as tf
 
@@ -46,11 +48,11 @@ def measure(
     if halos:
         overlap = _Tally(loop, shapes, price, is_compiled, halos, halos.share)
         fixed, turn = fixed + overlap.peak, turn + overlap.work
-    else:
-        fixed += 2 * joined  # Chunks are joined through a list and a transpose.
+    listed = [] if halos else [t for t in joins if not is_written_in_place(t, shapes)]
+    fixed += 2 * sum(map(shapes.bytes, listed))
     turns = min(_OVERHEAD * work / turn, own.largest / costs.least_chunk_bytes(device))
     rows = math.ceil(loop.length / max(int(turns), 2))
-    lists = 0 if is_compiled or halos else len(joins)
+    lists = 0 if is_compiled else len(listed)
     return Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK), work
 
 
@@ -120,7 +122,8 @@ class _Tally:
             used, self.largest = sum(alive.values()), max(self.largest, size)
         if not is_compiled:
             # On a CPU, a convolution's two gradients also unfold their images side by side.
-            peak += self.largest if self._is_gpu else _LAGGING * self.largest + unfolded
+            lagging = self.largest * (1 if self._is_gpu else _LAGGING)
+            peak += min(lagging, _side_by_side(loop, shapes, share)) + unfolded * (not self._is_gpu)
         self.peak = peak + drawn
 
     def _drawn(self, split: Split) -> int:
@@ -148,6 +151,30 @@ class _Tally:
                 fixed, scratch = scratch_of_tiles(op, self._shapes)
         self.kernel = max(self.kernel, fixed)
         return scratch
+
+
+def _side_by_side(loop: Loop, shapes: Shapes, share: Callable[[Split, int], float]) -> int:
+    """The bytes of the ops that may run in either order. In a plain chain, no op can lag."""
+    sizes, reach = [], dict[tf.Operation, int]()
+    for at, split in enumerate(loop.splits):
+        tensors, axes = (*operands(split.op), *split.op.outputs), (*split.inputs, *split.outputs)
+        own = (shapes.bytes(t) * share(split, n) for n, t in enumerate(tensors) if axes[n])
+        sizes.append(0 if is_view(split.op, shapes) else int(max(own)))
+        before = (reach.get(tensor.op, 0) for tensor in operands(split.op))
+        reach[split.op] = reduce(or_, before, 1 << at)
+    # Of two ops that do not wait for each other, the smaller is what the other order may add.
+    return sum(
+        max(
+            (min(size, sizes[other]) for other in range(at) if not reach[split.op] >> other & 1),
+            default=0,
+        )
+        for at, (split, size) in enumerate(zip(loop.splits, sizes, strict=True))
+    )
+
+
+def is_written_in_place(result: tf.Tensor, shapes: Shapes) -> bool:
+    """A small one is joined through a list and a transpose: quicker, but two more copies."""
+    return shapes.bytes(result) >= 2 * costs.least_chunk_bytes(result.device)
 
 
 def is_drawn_at_once(draw: tf.Operation) -> bool:

@@ -71,11 +71,7 @@ class TileLoop(Builder):
 
         start, gate = self._first_turn()
         start += [
-            gate.zeros(
-                self._layout((key(tensor), axis), self._length_of(tensor, axis))[0], tensor.dtype
-            )
-            if axis
-            else self._empty_sum(tensor, gate)
+            self._empty_whole(tensor, axis, gate) if axis else self._empty_sum(tensor, gate)
             for _, tensor, axis in exits
         ]
         results = self._turns(iteration, start, tiles)
@@ -213,30 +209,12 @@ class TileLoop(Builder):
         part.set_shape(self._with_rows(tensor, axis, span))
         return part
 
-    def _layout(self, place: Place, rows: Any) -> tuple[list[Any], int, Any]:
-        """A whole result's shape inside the loop, the dimension written along, and a row's size.
-
-        A strided update works out the place of each entry, so it gets the fewest dimensions.
-        """
-        before, after = self._around[place]
-        if is_compiled() and is_same(self._outer[place], 1):
-            return self._chunk_dims(tensor_at(place), place[1], rows), place[1].dim, 1
-        if is_compiled() or is_open(rows) or is_open(after) or rows * after >= 2**31:
-            return [before, rows, after], 1, 1
-        return (
-            ([rows * after], 0, after) if is_same(before, 1) else ([before, rows * after], 1, after)
-        )
-
     def _written(self, result: tf.Tensor, part: tf.Tensor, place: Place) -> tf.Tensor:
-        """In place, so that a whole result exists once, and not also as a list of tiles."""
-        span, (dims, dim, step) = (
-            self._cover.written[place],
-            self._layout(place, self._lengths[place]),
+        span = self._cover.written[place]
+        part = self._crop(part, place, span, self._made[place])
+        return self._write(
+            result, part, tensor_at(place), place[1], self._here(span.start), span.size
         )
-        dims[dim] = span.size * step
-        part = tf.reshape(self._crop(part, place, span, self._made[place]), dims)
-        start = times(step, self._here(span.start))
-        return loops.write_rows(result, part, dim, start, dims[dim], is_compiled())
 
     def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
         dims = list(self._dims[key(tensor)])
