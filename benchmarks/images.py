@@ -21,10 +21,11 @@ def unet(side: int | None, rank: int = 2, norm: str | None = None, width: int = 
     widths = [(width or 16 * (rank - 1)) << level for level in range(4)]
 
     def block(x: Any, channels: int) -> Any:
+        y = given = keras.Input(x.shape[1:], dtype=x.dtype)
         for _ in range(2):
-            x = convolve(channels, 3, padding="same", use_bias=not norm)(x)
-            x = layers.ReLU()(_normalised(x, norm))
-        return x
+            y = convolve(channels, 3, padding="same", use_bias=not norm)(y)
+            y = layers.ReLU()(_normalised(y, norm))
+        return keras.Model(given, y)(x)
 
     x = inputs = keras.Input((*[side] * rank, 1))
     skips = []
@@ -37,12 +38,13 @@ def unet(side: int | None, rank: int = 2, norm: str | None = None, width: int = 
     return keras.Model(inputs, convolve(10, 1)(x))
 
 
-def upscaler(side: int, blocks: int = 16, width: int = 32) -> keras.Model:
+def upscaler(side: int | None, blocks: int = 16, width: int = 32) -> keras.Model:
     """Residual blocks at one resolution, a skip round them all, and a doubling at the end."""
     inputs = keras.Input((side, side, 3))
     x = first = layers.Conv2D(width, 3, padding="same")(inputs)
     for _ in range(blocks):
-        inner = layers.Conv2D(width, 3, padding="same", activation="relu")(x)
-        x = x + 0.1 * layers.Conv2D(width, 3, padding="same")(inner)
+        given = keras.Input(x.shape[1:])
+        inner = layers.Conv2D(width, 3, padding="same", activation="relu")(given)
+        x = keras.Model(given, given + 0.1 * layers.Conv2D(width, 3, padding="same")(inner))(x)
     x = layers.Conv2D(12, 3, padding="same")(x + first)
     return keras.Model(inputs, layers.Conv2DTranspose(3, 2, 2)(x))

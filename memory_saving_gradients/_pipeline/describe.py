@@ -94,7 +94,8 @@ def _chunk_lines(choice: Choice) -> tuple[str, ...]:
     for op, rows in choice.rows.items():
         largest = max((member.outputs[0] for member in op.members), key=size)
         name = shortened(largest.op.name)
-        lines.append((size(largest), f"{rows} of {op.chunks.length} rows  {name}"))
+        overlap = f" in tiles that overlap by {op.chunks.overlap}" * bool(op.chunks.overlap)
+        lines.append((size(largest), f"{rows} of {op.chunks.length} rows{overlap}  {name}"))
     return tuple(f"{format_bytes(size):>10}  {line}" for size, line in sorted(lines, reverse=True))
 
 

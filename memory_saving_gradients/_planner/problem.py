@@ -43,6 +43,8 @@ class Chunks:
     """The bytes that each chunk leaves behind beyond its results' own."""
     may_repeat: bool = False
     """Whether nested recomputation may run the whole loop again."""
+    overlap: int = 0
+    """The most rows that a tile shares with its neighbours. They are in `fixed` and `turn`."""
 
     def scratch(self, rows: int) -> int:
         turns = math.ceil(self.length / rows)

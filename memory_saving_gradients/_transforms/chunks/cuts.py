@@ -14,12 +14,13 @@ import networkx as nx
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
+from ..._analysis.shapes import Shapes
 from ..._analysis.step import Step
 from ..._tensorflow import op_types
 from .axes import Rules, operands
 from .windows import Stencil
 
-# A tensor that passes by more convolutions than a residual block has is a skip connection.
+# A skip connection passes by a lower resolution, or by more convolutions than a residual block has.
 _BLOCK = 3
 
 
@@ -35,7 +36,7 @@ class Cuts:
         self._bytes = rules.sizes.planned.bytes
         forward = [op for op in step.forward if op not in step.early]
         self._forward, self._backward = (
-            _Pass(ops, among, has_halo, self._bytes) for ops in (forward, _from_seeds(step))
+            _Pass(ops, among, has_halo, rules.sizes.planned) for ops in (forward, _from_seeds(step))
         )
         self.depth = self._forward.deepest
 
@@ -85,13 +86,14 @@ class _Pass:
         ops: Sequence[tf.Operation],
         among: Container[Key],
         has_halo: Callable[[tf.Operation], bool],
-        size: Callable[[tf.Tensor], int],
+        shapes: Shapes,
     ) -> None:
-        self._size, self.cut = size, cache(self._cut)
+        self._size, self.cut = shapes.bytes, cache(self._cut)
         self._depths: dict[tf.Operation, int] = {}
         self._reads = defaultdict[int, list[tuple[tf.Tensor, tf.Operation]]](list)
         """By depth, those that lie there or pass by it."""
         self._among, self.skips, self.convolved = among, list[tf.Tensor](), list[tf.Tensor]()
+        widths = defaultdict[int, tuple[int, ...]](tuple)
         for op in ops:
             given = [t for t in operands(op) if t.op in self._depths]
             if op.type in op_types.SHAPES:
@@ -100,9 +102,14 @@ class _Pass:
             depth = self._depths[op] = (
                 max((self._depths[t.op] for t in given), default=0) + is_deeper
             )
-            self.convolved += op.outputs * is_deeper
+            if is_deeper:
+                self.convolved += op.outputs
+                widths[depth] = max(widths[depth], shapes.of(op.outputs[0])[-2:-1])
             for tensor in (tensor for tensor in given if key(tensor) in among):
-                if depth - self._depths[tensor.op] > _BLOCK:
+                passed = [widths[at] for at in range(self._depths[tensor.op] + 1, depth + 1)]
+                own = shapes.of(tensor)[-2:-1]
+                is_back = bool(op.outputs) and shapes.of(op.outputs[0])[-2:-1] == own
+                if len(passed) > _BLOCK or (is_back and max(passed, default=own) < own):
                     self.skips.append(tensor)
                     continue
                 for at in range(self._depths[tensor.op], depth + 1):

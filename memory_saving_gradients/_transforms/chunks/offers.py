@@ -19,7 +19,7 @@ from ..change import Change
 from ..edits import Edits
 from .axes import Axis, Rules
 from .candidates import find_masks, with_masks
-from .regions import Refusals, Regions, find_regions, spread
+from .regions import LONG_ENOUGH, Refusals, Regions, find_regions, spread
 from .sums import taken_apart
 from .survey import Priced, Survey, WithLoops, unpriced_seconds
 from .tile_offers import TileOffers
@@ -59,6 +59,14 @@ def why_off(reading: Reading) -> str | None:
 def least_bytes(extraction: Extraction) -> int:
     """A smaller tensor has not two chunks that keep the device busy."""
     return 2 * costs.least_chunk_bytes(extraction.devices[0])
+
+
+def _rows(regions: Regions | None) -> dict[tf.Operation, int]:
+    """The length of the axis, for each op that runs only in loops."""
+    loops = regions.loops if regions else ()
+    return {
+        s.op: loop.length for loop in loops for s in loop.splits if regions and s.op in regions.gone
+    }
 
 
 class Chunking:
@@ -162,15 +170,17 @@ class Chunking:
         return find(batched, self.survey.rules, {}, axes) if axes else None
 
     def _stops_at_a_window(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> bool:
-        """Whether a large tensor stays whole beside a slice or a gather, and no convolution."""
-        whole = (t for t in large if not regions or t.op not in regions.gone)
+        """Whether a large tensor has few chunks or none, beside a slice or a gather."""
+        rows = _rows(regions)
+        whole = (tensor for tensor in large if rows.get(tensor.op, 1) < LONG_ENOUGH)
         ops = {op for tensor in whole for op in (tensor.op, *tensor.consumers())}
+        # Those are left to the search for tiles.
         has_images = any(op.type in op_types.ALL_CONVOLUTIONS for op in ops)
         return not has_images and any(map(self._windowed.windows, ops))
 
     def _spared(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> int:
-        size = self.survey.rules.sizes.planned.bytes
-        return sum(size(tensor) for tensor in large if regions and tensor.op in regions.gone)
+        size, rows = self.survey.rules.sizes.planned.bytes, _rows(regions)
+        return sum(size(tensor) for tensor in large if rows.get(tensor.op, 1) >= LONG_ENOUGH)
 
     @cached_property
     def _windowed(self) -> Rules:

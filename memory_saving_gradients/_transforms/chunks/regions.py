@@ -23,7 +23,7 @@ from .whole_shapes import WholeShapes
 # Small ops that follow a large one this closely may join its loop, as a softmax's row sums do.
 _NEAR = 12
 # A first dimension this long is chunked by choice, since it needs no transposes.
-_LONG_ENOUGH = 16
+LONG_ENOUGH = 16
 # A loop must make this many times the bytes that it hands out whole.
 _LEAST_GAIN = 3
 # Each round gives up the tensors that turned out to be needed whole. Their ops are sinks in the
@@ -207,7 +207,7 @@ class _Finder:
             alike.setdefault(sizes.planned.elements(tensor), set()).add(key(tensor))
         for seed in sorted(tensors, key=lambda tensor: -len(sizes.of(tensor))):
             dims = [(at, size) for at, size in enumerate(sizes.of(seed)) if size[0] > 1]
-            dims.sort(key=lambda dim: (dim[0] > 0 or dim[1][0] < _LONG_ENOUGH, -dim[1][0]))
+            dims.sort(key=lambda dim: (dim[0] > 0 or dim[1][0] < LONG_ENOUGH, -dim[1][0]))
             for at, size in dims if key(seed) not in found else ():
                 within = alike[sizes.planned.elements(seed)]
                 for place, axis in spread(

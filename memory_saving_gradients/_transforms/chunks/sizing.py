@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -53,7 +54,8 @@ def measure(
     turns = min(_OVERHEAD * work / turn, own.largest / costs.least_chunk_bytes(device))
     rows = math.ceil(loop.length / max(int(turns), 2))
     lists = 0 if is_compiled else len(listed)
-    return Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK), work
+    chunks = Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK)
+    return replace(chunks, overlap=halos.rows if halos else 0), work
 
 
 class _Tally:
@@ -117,6 +119,9 @@ class _Tally:
                 scratch, self.launches = scratch + copied, self.launches + 2 * len(copies)
                 self.work += costs.overhead(device, 0, 2 * copied)
             size = sum(made.values())
+            is_entropy = op.type == "SparseSoftmaxCrossEntropyWithLogits" and not is_compiled
+            if is_entropy and owner.get(logits := key(operands(op)[0]), logits) in dead:
+                scratch -= made[key(op.outputs[1])]  # It writes its gradient over the logits.
             peak = max(peak, used + scratch + size - (made[key(op.outputs[0])] if is_reused else 0))
             alive = {k: n for k, n in (alive | made).items() if last.get(k, at) > at}
             used, self.largest = sum(alive.values()), max(self.largest, size)

@@ -102,8 +102,8 @@ def test_a_few_rows_times_a_transposed_table_are_multiplied_the_other_way_round(
         return gradients(models.cross_entropy(tf.range(x.shape[0]), logits), x)
 
     x, table = normal(1021, 256), normal(WORDS, 256, seed=1) / 16
-    check(step, x, table, memory_budget="10MiB", saves=3)
-    traced = tf.function(lambda *xs: step(partial(msg.gradients, memory_budget="10MiB"), *xs))
+    check(step, x, table, memory_budget="6MiB", saves=3)
+    traced = tf.function(lambda *xs: step(partial(msg.gradients, memory_budget="6MiB"), *xs))
     library = traced.get_concrete_function(x, table).graph.as_graph_def(add_shapes=True).library
     bodies = [f for f in library.function if "while_body" in f.signature.name]
     products = [n for body in bodies for n in body.node_def if n.op == "MatMul"]

@@ -49,6 +49,16 @@ def volumes(x, w):
 # Each gets a tensor of rank 4 whose last size is 4, and a matrix. With it go the axes that it lets
 # pass, and the op types that must then be chunked. The other axes must end the region, or be summed.
 CASES = {
+    "coordinates": (
+        lambda x, w: tf.gather_nd(x, [[0, 0], [0, 0], [0, 0]])[None],
+        "3",
+        "GatherNd ScatterNd",
+    ),
+    "blocks": (
+        lambda x, w: tf.space_to_batch(x, [1, 1], [[1, 0], [0, 2]]),
+        "3",
+        "SpaceToBatchND BatchToSpaceND",
+    ),
     "broadcasts": (
         lambda x, w: tf.nn.bias_add(x * x[:, :, :1] - tf.broadcast_to(w[0], tf.shape(x)), w[1]),
         "0123",
@@ -251,6 +261,8 @@ BREAKS = [
     ("GatherV2", turned, "gathers", 0),
     ("UnsortedSegmentSum", withdrawn, "gathers", 0),
     ("Conv2D", loosened, "images", 1),
+    ("GatherNd", withdrawn, "coordinates", 3),
+    ("SpaceToBatchND", withdrawn, "blocks", 3),
 ]
 
 

@@ -17,6 +17,8 @@ from memory_saving_gradients._transforms.chunks import window_rules
 
 DRAWS = int(os.environ.get("PROPERTY_EXAMPLES", 2))
 CASES = {}
+# A CPU's own kernels lack these, or their gradients.
+ONLY_COMPILED = ("channels_first", "dilated", "grouped")
 
 
 def case(witness, rank=4, has_xla=True):
@@ -116,7 +118,7 @@ def bilinear(rng, new):
     return resized(rng, "bilinear")
 
 
-@case("ResizeNearestNeighbor ResizeNearestNeighborGrad")
+@case("ResizeNearestNeighbor ResizeNearestNeighborGrad", has_xla=False)
 def nearest(rng, new):
     return resized(rng, "nearest")
 
@@ -155,7 +157,7 @@ def padded(rng, new):
     return lambda x: tf.pad(x, pads, constant_values=value)
 
 
-@case("Slice Pad")
+@case("Slice Pad", has_xla=False)
 def cropped(rng, new):
     begin, size = [0, *ints(rng, 1, 3, 2), 0], [-1, int(rng.choice([-1, 3])), -1, 1]
     return lambda x: tf.slice(x, begin, size)
@@ -164,7 +166,7 @@ def cropped(rng, new):
 @case("StridedSlice StridedSliceGrad")
 def strided(rng, new):
     rows, columns = (
-        slice(rng.choice([None, 1, 2, -7]), rng.choice([-1, -2, 7, 99]), ints(rng, 1, 2))
+        slice(rng.choice([None, 1, 2, -7]), rng.choice([-1, -2, 15, 99]), ints(rng, 1, 2))
         for _ in range(2)
     )
     ways = [np.s_[:, rows, columns], np.s_[None, :, rows, columns, 0], np.s_[..., rows, columns, :]]
@@ -238,6 +240,39 @@ def fused_normalisation(rng, new):
     return op
 
 
+@case("Conv2D BiasAdd BiasAddGrad MaxPoolGrad DepthToSpace")
+def channels_first(rng, new):
+    w, bias, strides, pads = new(3, 2, 2, 4), new(4), ints(rng, 1, 2, 2), padding(rng)
+
+    def op(x):
+        x = tf.nn.conv2d(tf.transpose(x, [0, 3, 1, 2]), w, strides, pads, "NCHW")
+        x = tf.nn.max_pool2d(tf.nn.bias_add(x, bias, "NCHW"), 2, 1, "SAME", "NCHW")
+        return tf.nn.depth_to_space(x, 2, data_format="NCHW")
+
+    return op
+
+
+@case("Conv2D Conv2DBackpropInput Conv2DBackpropFilter")
+def grouped(rng, new):
+    w, strides, pads = new(3, 3, 1, 4), ints(rng, 1, 2, 2), padding(rng)
+    return lambda x: tf.nn.conv2d(x, w, strides, pads)
+
+
+@case("Conv2D")
+def random_network(rng, new):
+    """A few of the cases in a row, each held to two channels, with a Dice loss at the end."""
+    names = ["convolution", "transposed", "bilinear", "mirrored_edges", "normalised", "depthwise"]
+    ops = [CASES[name][0](rng, new) for name in ["normalised", *rng.choice(names, 2)]]
+
+    def op(x):
+        for layer in ops:
+            x = tf.pad(tf.tanh(layer(x)[..., :2] / 4), [[0, 0], [2, 2], [2, 2], [0, 0]])
+        p = tf.sigmoid(x)
+        return p * 2 * tf.reduce_sum(p * p) / tf.reduce_sum(p + 1)
+
+    return op
+
+
 def check(name, seed, is_open, jit_compile=False):
     """Returns the types of the ops that ran in tiles."""
     draw, _, rank, _ = CASES[name]
@@ -255,7 +290,7 @@ def check(name, seed, is_open, jit_compile=False):
     def traced(gradients):
         def step(x):
             result = tf.sin(op(tf.sin(x * scale)))
-            loss = tf.reduce_mean(result * result)
+            loss = tf.reduce_mean(tf.cast(result * result, tf.float64))
             return loss, result, [tf.convert_to_tensor(g) for g in gradients(loss, [*ws, x])]
 
         spec = tf.TensorSpec((*[None] * (rank - 1), 2) if is_open else shape)
@@ -278,8 +313,7 @@ def check(name, seed, is_open, jit_compile=False):
 @pytest.mark.parametrize("seed", range(DRAWS))
 @pytest.mark.parametrize("name", CASES)
 def test_a_tiled_op_gives_what_the_whole_one_does(name, seed):
-    # A CPU's own kernels have no gradient of a dilated convolution.
-    assert not set(CASES[name][1]) - check(name, seed, bool(seed % 2), name == "dilated")
+    assert not set(CASES[name][1]) - check(name, seed, bool(seed % 2), name in ONLY_COMPILED)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,157 @@
+"""Images and volumes at a batch of one, beside strips by hand and `tf.recompute_grad`."""
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from unittest import mock
+
+from . import measure  # isort: skip
+
+import keras
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+from memory_saving_gradients._report.plan import details_of
+
+from . import candidates, gpu, models
+from . import images as networks
+from .candidates import Candidate, Row
+
+# Each has its side, the budget, how many rows its result sees to either side, and its enlargement.
+_IMAGES = {
+    "U-Net-2D": (networks.unet, 512, 0.25, 56, 1),
+    "upscaler": (networks.upscaler, 256, 0.125, 34, 2),
+}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*more than doubles")
+        yield
+
+
+def _workload(model: keras.Model, side: int, scale: int = 1) -> models.Workload:
+    rank = len(model.input_shape) - 2
+    inputs = tf.random.stateless_normal((1, *[side] * rank, model.input_shape[-1]), (0, 0))
+    shape, classes = (1, *[side * scale] * rank), model.output_shape[-1]
+    return models.Workload(
+        model, inputs, tf.random.stateless_uniform(shape, (0, 1), 0, classes, tf.int32)
+    )
+
+
+def images(rounds: int) -> Iterator[Row]:
+    for name, (build, side, budget, halo, scale) in _IMAGES.items():
+        keras.utils.set_random_seed(0)
+        work = _workload(build(None), side, scale)
+        field = [candidates.plain(work), candidates.ours("default", work)]
+        with _quietly():
+            for share in (2 * budget, budget):
+                field.append(_within(work, share))
+        field.append(
+            candidates.traced(
+                "`tf.recompute_grad` on each block", work, _blockwise(work), tf.gradients
+            )
+        )
+        field.append(_in_strips(work, side // 8, halo, scale))
+        yield from candidates.compare(name, field, [], rounds)
+
+
+def _within(work: models.Workload, share: float) -> Candidate:
+    try:
+        return candidates.ours(f"budget {share}", work, memory_budget=share)
+    except ValueError:
+        return candidates.ours(f"budget 0, as {share} is refused", work, memory_budget=0)
+
+
+def _blockwise(work: models.Workload) -> Callable[..., Any]:
+    def loss(inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        with contextlib.ExitStack() as stack:
+            for block in (layer for layer in work.model.layers if isinstance(layer, keras.Model)):
+                again = tf.recompute_grad(partial(block.call, training=True))
+                stack.enter_context(
+                    mock.patch.object(block, "call", lambda x, again=again, **_: again(x))
+                )
+            return work.loss(inputs, labels)
+
+    return loss
+
+
+def _in_strips(work: models.Workload, rows: int, halo: int, scale: int) -> Candidate:
+    """The whole network on one strip at a time. That is exact only with no normalisation."""
+    side, weights = work.inputs.shape[1], work.model.trainable_variables
+
+    @tf.function(autograph=False)
+    def strip(inputs: tf.Tensor, labels: tf.Tensor, skipped: tf.Tensor) -> Any:
+        own = work.model(inputs)[:, skipped * scale : (skipped + rows) * scale]
+        return tf.gradients(models.cross_entropy(labels, own) * rows / side, weights)
+
+    def step() -> Any:
+        totals = None
+        for start in range(0, side, rows):
+            first = max(start - halo, 0)
+            labels = work.labels[:, start * scale : (start + rows) * scale]
+            own = strip(
+                work.inputs[:, first : start + rows + halo], labels, tf.constant(start - first)
+            )
+            totals = own if totals is None else list(map(tf.add, totals, own))
+        return totals
+
+    return candidates.measured(f"by hand, in strips of {rows} rows", step)
+
+
+def resnet(rounds: int) -> Iterator[Row]:
+    """With batch normalisation, in tiles of the batch, at the peak that recomputing alone reaches."""
+    work = models.by_name("resnet-32x256")
+    with _quietly():
+        field = [candidates.plain(work)]
+        field.append(candidates.ours("budget 0, no chunks", work, memory_budget=0, chunking=False))
+        field.append(candidates.ours("that peak", work, memory_budget=field[-1].estimate))
+    yield from candidates.compare("resnet-32x256", field, work.model.variables, rounds)
+
+
+def volumes(_: int) -> Iterator[Row]:
+    """U-Net-3D at 256. Give the mock a large card: MOCK_MIB=81920."""
+    norms = os.environ.get("BENCHMARK_MODELS", "none,batch,instance").split(",")
+    for norm, is_compiled in itertools.product(norms, (False, True)):
+        if is_compiled and norm != "none":
+            continue
+        work = _workload(networks.unet(256, 3, None if norm == "none" else norm), 256)
+        ways: dict[str, Callable[[], Any]] = {}
+        for label, budget in {"plain": None, "budget 0.36": 0.36, "budget 0": 0}.items():
+            gradients = (
+                tf.gradients if budget is None else partial(msg.gradients, memory_budget=budget)
+            )
+            ways[label] = gpu.gradient_step(work, work.loss, gradients, is_compiled)
+        ways["`tf.recompute_grad` on each block"] = gpu.gradient_step(
+            work, _blockwise(work), tf.gradients, is_compiled
+        )
+        if norm == "none":
+            for label, budget in {"predict, plain": None, "predict, budget 0": 0}.items():
+                ways[label] = partial(_predict, work, budget, is_compiled, [])
+        for label, step in ways.items():
+            with _quietly():
+                peak = measure.working_memory(step, 1)
+            plan = msg.last_plan() if "budget" in label else None
+            yield {
+                "normalisation": norm,
+                "XLA": "yes" if is_compiled else "no",
+                "step": label,
+                "MiB": round(peak / measure.MIB),
+                "planned MiB": plan and round(plan.peak_bytes / measure.MIB),
+                "planned work": plan and round(1 + details_of(plan).extra_compute, 1),
+            }
+
+
+def _predict(
+    work: models.Workload, budget: float | None, is_compiled: bool, made: list[Any]
+) -> None:
+    if not made:
+        model = keras.Model(work.model.input, work.model.output)
+        model.compile(jit_compile=is_compiled)
+        made.append(model if budget is None else msg.enable(model, memory_budget=budget))
+    made[0].predict_on_batch(work.inputs)
