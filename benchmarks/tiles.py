@@ -22,7 +22,7 @@ from . import images as networks
 from .candidates import Candidate, Row
 
 # Each has its side, the budget, how many rows its result sees to either side, and its enlargement.
-_IMAGES = {
+_IMAGES: dict[str, tuple[Callable[..., keras.Model], int, float, int, int]] = {
     "U-Net-2D": (networks.unet, 512, 0.25, 56, 1),
     "upscaler": (networks.upscaler, 256, 0.125, 34, 2),
 }
@@ -105,7 +105,7 @@ def _in_strips(work: models.Workload, rows: int, halo: int, scale: int) -> Candi
 
 
 def resnet(rounds: int) -> Iterator[Row]:
-    """With batch normalisation, in tiles of the batch, at the peak that recomputing alone reaches."""
+    """With batch normalisation, at the peak that recomputing alone reaches."""
     work = models.by_name("resnet-32x256")
     with _quietly():
         field = [candidates.plain(work)]

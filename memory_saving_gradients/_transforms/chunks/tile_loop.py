@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import graphs, loops, op_types
+from ..._tensorflow import graphs, op_types
 from ..._tensorflow.host import on_host
 from . import placing
 from .axes import Axis, Rules, Split, operands
