@@ -80,11 +80,12 @@ def scratch_of_tiles(op: tf.Operation, shapes: Shapes) -> tuple[int, int]:
     if runtime.uses_onednn() or not op.type.startswith(("Conv2DBack", "Conv3DBack")):
         return 0, size
     one = _unfolded(op, shapes, 1)
+    if op.type in op_types.INPUT_GRADIENTS and shapes.of(op.inputs[2])[:1] == (1,):
+        return 0, one
     if op.type.startswith("Conv2D"):
         return _UNFOLD_BYTES, one
-    is_single = op.type in op_types.INPUT_GRADIENTS and shapes.of(op.inputs[2])[:1] == (1,)
     most = _MOST_UNFOLDED * sum(map(shapes.bytes, (*op.inputs, *op.outputs)))
-    return 0 if is_single or one > most else runtime.last_cache_bytes(), min(one, most)
+    return 0 if one > most else runtime.last_cache_bytes(), min(one, most)
 
 
 def _running(op: tf.Operation, shapes: Shapes) -> int:

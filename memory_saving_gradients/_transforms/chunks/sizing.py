@@ -14,6 +14,7 @@ from ..._analysis.scratch import scratch_bytes, scratch_of_tiles
 from ..._analysis.shapes import Shapes
 from ..._planner.problem import Chunks
 from ..._tensorflow import cards, control_flow, op_types
+from . import unfolding
 from .axes import Rules, Split, operands
 from .halos import Halos
 from .regions import Loop
@@ -153,7 +154,9 @@ class _Tally:
             # A CPU's convolution unfolds a fixed number of bytes, whatever the batch.
             fixed, scratch = scratch, 0
             if self._is_tiled and not self._is_compiled:
-                fixed, scratch = scratch_of_tiles(op, self._shapes)
+                is_avoided = unfolding.is_avoided(op)
+                own = is_avoided and (0, unfolding.scratch(op, self._shapes))
+                fixed, scratch = own or scratch_of_tiles(op, self._shapes)
         self.kernel = max(self.kernel, fixed)
         return scratch
 

@@ -1,0 +1,114 @@
+"""A tile of a convolution's gradient on a CPU, without the unfolded copy of its image.
+
+TensorFlow's own kernels unfold an image to 9 or 27 times its size. The filter's also takes 30 MiB,
+or the processor's last cache, however small the tile is. In 3-D it runs seven times slower instead
+if that is far more than its operands. Stock products and convolutions need none of this.
+"""
+
+import math
+from itertools import product
+from typing import Any
+
+import tensorflow as tf
+
+from ..._analysis import costs
+from ..._analysis.layouts import is_channels_last
+from ..._analysis.shapes import Shapes
+from ..._tensorflow import op_types, runtime
+from .spans import maximum
+
+# Each tap of a filter is one product in the graph.
+_MOST_TAPS = 125
+# A slice is a view only if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
+# Products that may run side by side.
+_AT_ONCE = 2
+
+
+def is_avoided(op: tf.Operation) -> bool:
+    """In a step that is not compiled."""
+    if not op.type.startswith(("Conv2DBackprop", "Conv3DBackprop")):
+        return False
+    is_native = not (costs.is_gpu(op.device) or runtime.uses_onednn())
+    kernel, is_filter = _kernel(op), op.type in op_types.FILTER_GRADIENTS
+    image = op.inputs[0] if is_filter else op.outputs[0]
+    is_plain = (
+        is_native
+        and is_channels_last(op)
+        and image.dtype in (tf.float32, tf.float64)
+        and kernel.is_fully_defined()
+        # A CPU has no gradients for a grouped convolution, and should go on saying so.
+        and (image.shape.rank is None or image.shape[-1] in (None, kernel[-2]))
+        and set(op.get_attr("dilations")) == {1}
+        and op.get_attr("padding") != b"EXPLICIT"
+    )
+    if not is_plain or is_filter:
+        return is_plain and math.prod(kernel[:-2]) <= _MOST_TAPS
+    is_centred = op.get_attr("padding") == b"VALID" or all(width % 2 for width in kernel[:-2])
+    return is_centred and set(op.get_attr("strides")) == {1}
+
+
+def scratch(op: tf.Operation, shapes: Shapes) -> int:
+    """Of a tile that has every row."""
+    padded = shapes.bytes(op.inputs[2])
+    if op.type in op_types.INPUT_GRADIENTS:
+        return padded * (op.get_attr("padding") == b"VALID")
+    image, strides = op.inputs[0], math.prod(op.get_attr("strides"))
+    is_aligned = _kernel(op)[-2] * image.dtype.size % _ALIGNMENT == 0
+    copies = 1 + (strides > 1) + _AT_ONCE * (not is_aligned) / strides
+    return padded + int(copies * shapes.bytes(image))
+
+
+def input_gradient(op: tf.Operation, kernel: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    """A convolution with the kernel turned about."""
+    widths, padding = _kernel(op)[:-2], op.get_attr("padding").decode()
+    axes = [*range(len(widths))]
+    turned = tf.transpose(tf.reverse(kernel, axes), [*axes, len(axes) + 1, len(axes)])
+    if padding == "VALID":
+        gradient = tf.pad(gradient, [(0, 0), *((n - 1, n - 1) for n in widths), (0, 0)])
+    convolve = tf.raw_ops.Conv2D if len(widths) == 2 else tf.raw_ops.Conv3D
+    return convolve(input=gradient, filter=turned, strides=op.get_attr("strides"), padding=padding)
+
+
+def filter_gradient(op: tf.Operation, image: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    """Both are padded to one grid and flattened. Each tap is then a product at some offset.
+
+    With a stride, the image is first parted into one such grid for each remainder.
+    """
+    kernel, strides = _kernel(op), op.get_attr("strides")[1:-1]
+    grid, pads, reaches = [], [], []
+    for at, (width, stride) in enumerate(zip(kernel, strides, strict=False), 1):
+        given, made = _dim(image, at), _dim(gradient, at)
+        reaches.append((width - 1) // stride)
+        grid.append(made + reaches[-1])
+        is_same = op.get_attr("padding") == b"SAME"
+        before = maximum((made - 1) * stride + width - given, 0) // 2 if is_same else 0
+        pads.append((before, maximum(grid[-1] * stride - given - before, 0)))
+    steps = [math.prod(grid[at + 1 :]) for at in range(len(grid))]
+
+    def offset(rows: Any) -> Any:
+        return sum(row * step for row, step in zip(rows, steps, strict=True))
+
+    image = tf.pad(image, [(0, 0), *pads, (0, 0)])
+    gradient = tf.pad(gradient, [(0, 0), *((0, reach) for reach in reaches), (0, 0)])
+    count = maximum(_dim(gradient, 0) * math.prod(grid) - offset(reaches), 0)
+    gradient = tf.reshape(gradient, [-1, kernel[-1]])[:count]
+    phases, taps = dict[tuple[int, ...], tf.Tensor](), list[tf.Tensor]()
+    for tap in product(*map(range, kernel[:-2])):
+        rows, phase = zip(*map(divmod, tap, strides), strict=True)
+        if phase not in phases:
+            own = (slice(p, n * s, s) for p, n, s in zip(phase, grid, strides, strict=True))
+            phases[phase] = tf.reshape(image[(slice(None), *own)], [-1, kernel[-2]])
+        with tf.control_dependencies(taps[-_AT_ONCE:][:1]):
+            shifted = phases[phase][offset(rows) : offset(rows) + count]
+        taps.append(tf.matmul(shifted, gradient, transpose_a=True))
+    return tf.reshape(tf.stack(taps), kernel)
+
+
+def _kernel(op: tf.Operation) -> tf.TensorShape:
+    return (op.outputs[0] if op.type in op_types.FILTER_GRADIENTS else op.inputs[1]).shape
+
+
+def _dim(tensor: tf.Tensor, at: int) -> Any:
+    known = None if tensor.shape.rank is None else tensor.shape[at]
+    return tf.shape(tensor)[at] if known is None else known
