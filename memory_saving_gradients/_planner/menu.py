@@ -31,6 +31,8 @@ _RUNG = 1.03
 # A plan that takes twice the time of another must leave at most this share of its peak. A row at a
 # time is hundreds of times slower, for next to no memory.
 _WORTH_A_CRAWL = 0.98
+# Nor is a plan the floor if one so near it is this many times quicker.
+_QUICKER_AT_THE_FLOOR = 1.5
 # Nesting has not been seen to lower a floor by more. A thousand like blocks come to 3.3.
 _MOST_GAIN_BY_NESTING = 4
 
@@ -100,20 +102,40 @@ class Menu(Generic[T]):
         while True:
             best = next((c for c in reversed(self._best) if need(c) <= limit), None)
             seconds = best.seconds if best else math.inf
-            leads = [lead for lead in self._leads if lead.peak <= limit and lead.seconds < seconds]
+            leads = [
+                lead
+                for lead in self._leads
+                if (lead.peak <= limit and lead.seconds < seconds)
+                or (best and self._puts_to_shame(lead, best))
+            ]
             if not leads:
-                return best
+                floor = self.leanest() if best and self._is_a_crawl(best) else None
+                return None if best and floor and best.peak < floor.peak else best
             self._follow(min(leads, key=lambda lead: lead.seconds))
 
     def leanest(self, seconds: float = math.inf) -> Candidate[T] | None:
         """Of those that add at most so much time."""
         while True:
-            best = next((c for c in self._best if c.seconds <= seconds), None)
+            quick = (c for c in self._best if c.seconds <= seconds and not self._is_a_crawl(c))
+            best = next(quick, None)
             peak = best.peak if best else self._ceiling
-            leads = [lead for lead in self._leads if lead.peak <= peak and lead.seconds <= seconds]
+            leads = [
+                lead
+                for lead in self._leads
+                if (lead.peak <= peak and lead.seconds <= seconds)
+                or (best and self._puts_to_shame(lead, best))
+            ]
             if not leads:
                 return best
             self._follow(min(leads, key=lambda lead: lead.peak))
+
+    def _is_a_crawl(self, candidate: Candidate[T]) -> bool:
+        return any(self._puts_to_shame(other, candidate) for other in self._best)
+
+    def _puts_to_shame(self, other: Candidate[T] | Lead, candidate: Candidate[T]) -> bool:
+        slow, quick = (self._step_seconds + own.seconds for own in (candidate, other))
+        is_near = _WORTH_A_CRAWL * other.peak <= candidate.peak
+        return is_near and slow > _QUICKER_AT_THE_FLOOR * quick
 
     def _follow(self, lead: Lead) -> None:
         self._leads.remove(lead)

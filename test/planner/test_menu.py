@@ -55,3 +55,13 @@ def test_a_lead_that_cannot_win_is_not_followed():
     offer = Offer(problem, 0, None)
     assert Menu([offer, *leads], 80, 1e12).quickest(offer.lowest.peak, lambda c: c.peak)
     assert followed == ["promising"]
+
+
+@pytest.mark.parametrize("limit", [900, 1000, 1005, 1010])
+def test_a_plan_that_crawls_for_next_to_no_memory_is_never_taken(limit):
+    def offer(size, seconds):
+        return Offer(Problem((Op((), (0,)),), 1, (size,), is_rounded=False), seconds, size)
+
+    late = Lead(10, 1010, lambda: [offer(1010, 10)])
+    menu = Menu([offer(1000, 500), late, offer(1100, 0)], 80, 1e9)
+    assert (menu.quickest(limit, lambda c: c.peak) or menu.leanest()).offer.change == 1010
