@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from .._options import Options
 from .._pipeline.stages import is_differentiating
-from .._tensorflow import autograph, formulas
+from .._tensorflow import autograph, concrete, formulas
 from .._tensorflow.patching import Shared
+from .._transforms import taped_calls
 from .gradients import rewritten_gradients
 from .tape import rewritten_tape_gradient, stock_tape_gradient
 
@@ -92,11 +93,16 @@ def _rebind(pairs: list[Any]) -> None:
                 module.gradients = new  # type: ignore[attr-defined]
 
 
+def _inlined(function: Any, inputs: list[Any]) -> Any:
+    return _current() and taped_calls.inlined(function, inputs)
+
+
 def _install(undo: contextlib.ExitStack) -> None:
     _rebind(_HOOKED)
     undo.callback(_rebind, [(hook, stock) for stock, hook in _HOOKED])
     undo.callback(setattr, tf.GradientTape, "gradient", tf.GradientTape.gradient)
     tf.GradientTape.gradient = _tape_gradient
+    undo.enter_context(concrete.substituting_other_calls(_inlined))
 
 
 _hooks = Shared(_install)

@@ -1,5 +1,6 @@
 """The drop-in replacement for `tf.GradientTape`."""
 
+import contextlib
 import logging
 import traceback
 import warnings
@@ -9,8 +10,9 @@ import tensorflow as tf
 
 from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._pipeline.stages import differentiate
-from .._tensorflow import autograph
+from .._tensorflow import autograph, concrete
 from .._tensorflow.differentiation import differentiated_parts
+from .._transforms import taped_calls
 from ..policies import Policy
 
 logger = logging.getLogger("memory_saving_gradients")
@@ -50,6 +52,22 @@ class GradientTape(tf.GradientTape):
         self._given = checkpoints, memory_budget, policy, shape_hints, device_memory, chunking
         is_unfilled = isinstance(checkpoints, list) and not checkpoints
         parse_options("auto" if is_unfilled else checkpoints, *self._given[1:])
+        self._inlining = contextlib.ExitStack()
+
+    def __enter__(self) -> Any:
+        entered, graph = super().__enter__(), tf.compat.v1.get_default_graph()
+
+        def inlined(function: Any, inputs: list[Any]) -> Any:
+            is_here = tf.compat.v1.get_default_graph() is graph
+            return is_here and taped_calls.inlined(function, inputs)
+
+        if tf.inside_function():
+            self._inlining.enter_context(concrete.substituting_other_calls(inlined))
+        return entered
+
+    def __exit__(self, *error: Any) -> None:
+        self._inlining.close()
+        super().__exit__(*error)
 
     @autograph.unconverted
     def gradient(

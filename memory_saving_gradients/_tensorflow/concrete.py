@@ -15,6 +15,8 @@ from .patching import Shared, wrap
 # Gets a concrete function. Returns one to call in its place, on all its inputs, or None.
 # That may also be a Python function of the list of inputs.
 Substitute = Callable[[Any], Any]
+# The same, also given the call's inputs.
+Fallback = Callable[[Any, list[Any]], Any]
 
 
 class _Thread(threading.local):
@@ -22,6 +24,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_fallbacks: list[Fallback] = []
 
 
 @contextlib.contextmanager
@@ -34,6 +37,17 @@ def substituting_calls(substitute: Substitute) -> Iterator[None]:
         _thread.substitute = outer
 
 
+@contextlib.contextmanager
+def substituting_other_calls(fallback: Fallback) -> Iterator[None]:
+    """Those that any thread traces outside `substituting_calls`."""
+    with _calls:
+        _fallbacks.append(fallback)
+        try:
+            yield
+        finally:
+            _fallbacks.remove(fallback)
+
+
 def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
     def substituted(tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
         for variable in function.graph.variables:
@@ -41,7 +55,8 @@ def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -
         inputs = [*tensor_inputs, *captured_inputs]
         if tf.executing_eagerly() and not record.should_record_backprop(inputs):
             return stock(function, *args, **kwargs)
-        twin = substitute(function) if substitute else None
+        found = (fallback(function, inputs) for fallback in list(_fallbacks))
+        twin = substitute(function) if substitute else next(filter(None, found), None)
         if twin is None:
             return stock(function, *args, **kwargs)
         is_traced = isinstance(twin, concrete_function.ConcreteFunction)
@@ -49,7 +64,9 @@ def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -
         return function.function_type.pack_output(outputs)
 
     substitute = _thread.substitute
-    return substituted(*args, **kwargs) if substitute else stock(function, *args, **kwargs)
+    if substitute or (_fallbacks and not tf.executing_eagerly()):
+        return substituted(*args, **kwargs)
+    return stock(function, *args, **kwargs)
 
 
 _calls = Shared(lambda undo: wrap(undo, concrete_function.ConcreteFunction, "_call_flat", _call))
@@ -58,6 +75,12 @@ _calls = Shared(lambda undo: wrap(undo, concrete_function.ConcreteFunction, "_ca
 def call_on(function: Any, captures: list[tf.Tensor]) -> list[tf.Tensor]:
     """Calls a function of no arguments, on other tensors than those that it captured."""
     return list(function._call_flat([], captures))
+
+
+def accepts(function: Any, inputs: list[Any]) -> bool:
+    """Whether their shapes fit those that it was traced with."""
+    pairs = zip(function.graph.inputs, inputs, strict=True)
+    return all(a.dtype == tf.resource or a.shape.is_compatible_with(b.shape) for a, b in pairs)
 
 
 def result_count(function: Any) -> int:

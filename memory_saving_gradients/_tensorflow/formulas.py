@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
     gradients_impl,
@@ -43,15 +43,28 @@ def is_recording() -> bool:
     return bool(record.could_possibly_record())
 
 
-def as_one_op(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> None:
+def is_recorded_once(tensors: Sequence[tf.Tensor]) -> bool:
+    """By one tape, which is not persistent, and by no forward accumulator."""
+    orders = gradients_util.PossibleTapeGradientTypes(list(tensors))
+    is_first = orders == gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
+    return is_first and not forwardprop_util.pack_tangents(list(tensors)).tangents
+
+
+def as_one_op(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], fills_seeds: bool = False
+) -> None:
     """Shows tapes a piece of a graph that they have not seen, and differentiates it symbolically.
 
     A tape that could be differentiated again would have a loop keep all its iterations. `inputs`
-    must not depend on each other.
+    must not depend on each other. With `fills_seeds`, an unused output has a gradient of zeros, as
+    a function's has.
     """
     source = outputs[0].graph
 
     def gradient(*seeds: Any) -> list[Any]:
+        if fills_seeds:
+            both = zip(outputs, seeds, strict=True)
+            seeds = tuple(tf.zeros_like(y) if seed is None else seed for y, seed in both)
         pairs = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None]
         with unrecorded():
             fresh = [tf.identity(tf.convert_to_tensor(seed)) for _, seed in pairs]

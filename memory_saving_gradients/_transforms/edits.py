@@ -127,7 +127,7 @@ def _differentiate_again(request: Request, differentiate: Callable[[], Any]) -> 
         or _demands(graph)
         or not ends.isdisjoint(map(key, copied.values()))
     ):
-        with _restored(graph):
+        with stock_edges(graph):
             return differentiate()
     # Through the copies, a segment's gradients are summed into its checkpoint's at once. On stock
     # edges each would be held until the pass came back to its activation.
@@ -141,7 +141,7 @@ def _differentiate_again(request: Request, differentiate: Callable[[], Any]) -> 
 
 
 @contextlib.contextmanager
-def _restored(graph: tf.Graph) -> Iterator[None]:
+def stock_edges(graph: tf.Graph) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for (op, index), original in _originals(graph).items():
             if (present := op.inputs[index]) is not original:

@@ -12,6 +12,7 @@ from ..._analysis.buffers import Key, key
 from ..._analysis.constants import folded_ops
 from ..._analysis.extract import Extraction, Reading
 from ..._planner.menu import Candidate, Item, Lead, Offer
+from ..._planner.simulator import simulate
 from ..._report import progress
 from ..._report.units import format_bytes
 from ..._tensorflow import functions, op_types, runtime
@@ -31,6 +32,8 @@ _FURTHER = 4
 # By the default's rule, each further set must leave at most this share of the peak, and all the
 # extra work may come to this many forward passes.
 _GOOD_MARGIN, _FORWARD_PASSES = 0.7, 1.3
+# Where recomputing alone cannot leave even that share, they may come to this many.
+_PASSES_IN_NEED = 2
 # The same for a step with no backward pass, which only pays for turns. With twice this and chunks
 # half the size, a language model's evaluation took up to 1.36x the time, for little less memory.
 _WITHOUT_GRADIENTS = 0.15
@@ -205,7 +208,9 @@ class Chunking:
             for op in folded_ops(step)
             if op.inputs and any(2 * self._given.shapes.bytes(t) >= self._least for t in op.outputs)
         )
-        passes = _WITHOUT_GRADIENTS if step.is_forward_only else _FORWARD_PASSES
+        is_stuck = self._start.lowest.peak > _GOOD_MARGIN * simulate(problem, problem.least).peak
+        passes = _PASSES_IN_NEED if is_stuck else _FORWARD_PASSES
+        passes = _WITHOUT_GRADIENTS if step.is_forward_only else passes
         return max(self._start.lowest.seconds, passes * forward)
 
     @cached_property
