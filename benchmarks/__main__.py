@@ -3,9 +3,13 @@
 import argparse
 import importlib
 import json
+import os
+import platform
+import re
+from importlib.metadata import version
 from pathlib import Path
 
-from . import plots
+from . import apart, plots
 
 SUITES = {
     "strategies": "suites.strategies",
@@ -31,6 +35,8 @@ SUITES = {
     "llama-evaluation": "evaluation.llama",
     "tiles": "tiles.images",
     "tiles-gpu": "tiles.volumes",
+    "tiles-card": "tiles.card",
+    "packages": "packages.packages",
     "tiles-resnet": "tiles.resnet",
     "planning": "planning.planning",
     "gpu": "gpu.gpu",
@@ -50,6 +56,27 @@ def table(rows: plots.Rows) -> str:
     )
 
 
+def run(suite: str, rounds: int) -> tuple[plots.Rows, str]:
+    module, function = SUITES[suite].split(".")
+    rows = list(getattr(importlib.import_module(f"benchmarks.{module}"), function)(rounds))
+    return rows, setting(rounds)
+
+
+def setting(rounds: int) -> str:
+    versions = f"TensorFlow {version('tensorflow')} and Keras {version('keras')}"
+    measure = importlib.import_module("benchmarks.measure")  # It imports TensorFlow.
+    if measure.is_mock():
+        return f"On the mock GPU, with {versions}."
+    if cards := measure.tf.config.list_physical_devices("GPU"):
+        name = measure.tf.config.experimental.get_device_details(cards[0]).get("device_name")
+        return f"On {name}, with {versions}. Timed rows: {rounds} rounds."
+    facts = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
+    processor = named[1] if named else platform.processor()
+    cores = f"{os.cpu_count()} cores of {processor}"
+    return f"On a CPU ({cores}), with {versions}. Timed rows: {rounds} rounds."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -65,12 +92,11 @@ def main() -> None:
 
     options.output.mkdir(parents=True, exist_ok=True)
     for suite in options.suites or list(SUITES)[:2]:
-        module, function = SUITES[suite].split(".")
-        rows = list(
-            getattr(importlib.import_module(f"benchmarks.{module}"), function)(options.rounds)
-        )
+        rows, where = apart.alone(run, suite, options.rounds)
         (options.output / f"{suite}.json").write_text(json.dumps(rows, indent=1))
-        print(f"\n{suite}\n\n{table(rows)}", flush=True)
+        text = f"# {suite}\n\n{where}\n\n{table(rows)}\n"
+        (options.output / f"{suite}.md").write_text(text, "utf-8")
+        print(text, flush=True)
 
     results = {path.stem: json.loads(path.read_text()) for path in options.output.glob("*.json")}
     if "depth" in results:

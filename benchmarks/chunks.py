@@ -12,54 +12,42 @@ import tensorflow as tf
 
 import memory_saving_gradients as msg
 
-from . import candidates, models
+from . import apart, candidates, models
 from .candidates import Row, ours, plain
 
 _ROWS = 128
+_SCAN = "by hand, with scan"
 
 
 def chunks(rounds: int) -> Iterator[Row]:
-    work = models.by_name("lm-4")
-    by_hand = candidates.traced(
-        "by hand, with scan", work, partial(_by_hand, work.model), msg.gradients
-    )
-    for row in candidates.compare(
-        "lm-4", [plain(work), ours("default", work), by_hand], work.model.variables, rounds
-    ):
-        # It draws other dropout masks.
-        yield {**row, "error": None} if row["gradients"] == by_hand.name else row
-    work = replace(work, signature=[tf.TensorSpec((None, None), tf.int32)] * 2)
-    hints = {"inputs": work.inputs.shape, "labels": work.labels.shape}
-    yield from candidates.compare(
-        "lm-4, open batch and length",
-        [plain(work), ours("default", work, shape_hints=hints)],
-        work.model.variables,
-        rounds,
-    )
-    work = models.workload(models.gpt(4, length=1024, words=32768), 1)
-    yield from candidates.compare(
-        "lm-4, length 1,024", [plain(work), ours("default", work)], work.model.variables, rounds
-    )
-    work = models.by_name(name := "gpt-12x16")
-    yield from candidates.compare(
-        name,
-        [plain(work), ours("default", work), ours("budget 0.1", work, memory_budget=0.1)],
-        work.model.variables,
-        rounds,
-    )
+    names = "lm-4", "lm-4 with open sizes", "lm-4 at 1024", "gpt-12x16", "contrastive"
+    return apart.each(_chunks, names, rounds)
 
-    towers = [
-        keras.Input((2, 128)),
-        keras.layers.Dense(256, "gelu"),
-        keras.layers.Dropout(0.1),
-        keras.layers.Dense(128),
-    ]
-    work = models.workload(keras.Sequential(towers), 8192)
-    field = [
-        candidates.traced(label, work, partial(_contrastive, work.model), gradients)
-        for label, gradients in (("plain", tf.gradients), ("default", msg.gradients))
-    ]
-    yield from candidates.compare("contrastive, batch 8,192", field, work.model.variables, rounds)
+
+def _chunks(name: str, rounds: int) -> list[Row]:
+    if name == "contrastive":
+        layers = keras.layers
+        tower = [layers.Dense(256, "gelu"), layers.Dropout(0.1), layers.Dense(128)]
+        work = models.workload(keras.Sequential([keras.Input((2, 128)), *tower]), 8192)
+        field = [
+            candidates.traced(label, work, partial(_contrastive, work.model), gradients)
+            for label, gradients in (("plain", tf.gradients), ("default", msg.gradients))
+        ]
+        return candidates.compare(name, field, work.model.variables, rounds)
+    work, hints = models.by_name(name.split()[0]), None
+    if name.endswith("1024"):
+        work = models.workload(models.gpt(4, length=1024, words=32768), 1)
+    if name.endswith("open sizes"):
+        work = replace(work, signature=[tf.TensorSpec((None, None), tf.int32)] * 2)
+        hints = {"inputs": work.inputs.shape, "labels": work.labels.shape}
+    field = [plain(work), ours("default", work, shape_hints=hints)]
+    if name.startswith("gpt"):
+        field.append(ours("budget 0.1", work, memory_budget=0.1))
+    if name == "lm-4":
+        field.append(candidates.traced(_SCAN, work, partial(_by_hand, work.model), msg.gradients))
+    rows = candidates.compare(name, field, work.model.variables, rounds)
+    # It draws other dropout masks.
+    return [{**row, "error": None} if row["gradients"] == _SCAN else row for row in rows]
 
 
 def _contrastive(model: Any, pairs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:

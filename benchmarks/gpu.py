@@ -6,10 +6,9 @@ models, with commas between.
 
 import gc
 import itertools
-import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ import tensorflow as tf
 
 import memory_saving_gradients as msg
 
-from . import candidates, models, varied
+from . import apart, candidates, models, varied
 from .candidates import Row
 
 MODELS = ("resnet-56x512", "gpt-12x64", "lm-4", "unet-128x64")
@@ -39,14 +38,14 @@ def _card() -> str:
     return "GPU:0"
 
 
-def _chosen(names: Iterable[str]) -> list[str]:
-    return os.environ.get("BENCHMARK_MODELS", ",".join(names)).split(",")
-
-
 def gpu(_: int) -> Iterator[Row]:
     """Gradients alone, in a function of the user's own."""
+    return apart.each(_gpu, MODELS, 0)
+
+
+def _gpu(name: str, _: int) -> Iterator[Row]:
     _card()
-    for name, is_compiled in itertools.product(_chosen(MODELS), (False, True)):
+    for is_compiled in (False, True):
         work = models.by_name(name)
         ways: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
             "plain": (work.loss, tf.gradients),
@@ -87,7 +86,7 @@ def gradient_step(
 def audit(_: int, is_compiled: bool = False) -> Iterator[Row]:
     """Stock Keras steps with Adam, under a budget and under a device's size."""
     _card()
-    for name, policy in itertools.product(_chosen(varied.TUNED | varied.UNSEEN), POLICIES):
+    for name, policy in itertools.product(apart.chosen(varied.TUNED | varied.UNSEEN), POLICIES):
         # XLA fails on stock TensorFlow's gradient of a resize in bfloat16.
         is_broken = is_compiled and name == "resampling" and policy != "float32"
         if not (is_broken or (measure.is_mock() and name in _NOT_ON_THE_MOCK)):

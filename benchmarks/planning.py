@@ -1,9 +1,7 @@
 """What planning costs. Each run has a process of its own, and counts processor seconds."""
 
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from . import measure  # isort: skip
@@ -13,7 +11,7 @@ import tensorflow as tf
 
 import memory_saving_gradients as msg
 
-from . import models
+from . import apart, models
 from .candidates import Row
 
 
@@ -21,23 +19,18 @@ def planning(_: int) -> Iterator[Row]:
     for blocks in (16, 30):
         yield _row(f"`fit`'s first step, {blocks} blocks", first_step, blocks)
     yield _row("building the gradients, 16 blocks", building, 16)
-    few, many = (_alone(attention_layers, count) for count in (12, 120))
+    few, many = (apart.alone(attention_layers, count) for count in (12, 120))
     yield _cells("planning 120 attention layers, over 12", few, many)
 
 
 def _row(work: str, seconds: Callable[[int, bool], float], blocks: int) -> Row:
-    rounds = [[_alone(seconds, blocks, is_ours) for is_ours in (False, True)] for _ in range(2)]
+    rounds = [[apart.alone(seconds, blocks, ours) for ours in (False, True)] for _ in range(2)]
     return _cells(work, *np.min(rounds, axis=0).tolist())
 
 
 def _cells(work: str, base: float, ours: float) -> Row:
     ratio = round(ours / base, 2)
     return {"work": work, "baseline s": round(base, 1), "ours s": round(ours, 1), "ratio": ratio}
-
-
-def _alone(function: Callable[..., float], *args: Any) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def _thin(blocks: int) -> models.Workload:

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from . import candidates, models
+from . import apart, candidates, models
 from .candidates import Row
 
 
@@ -55,21 +55,24 @@ def _sequences(*body: Any) -> models.Workload:
 _WORK: dict[str, Callable[[], models.Workload]] = {
     "LSTM(128)": lambda: _sequences(layers.LSTM(128)),
     "two LSTMs": lambda: _sequences(layers.LSTM(128, return_sequences=True), layers.LSTM(128)),
-    "bidirectional GRU, masked, with dropout": lambda: _sequences(
+    "bidirectional GRU with masks and dropout": lambda: _sequences(
         layers.Masking(), layers.Bidirectional(layers.GRU(128, dropout=0.1, recurrent_dropout=0.1))
     ),
-    "ConvLSTM2D, 200 frames": lambda: classifier(
+    "ConvLSTM2D over 200 frames": lambda: classifier(
         (200, 16, 16, 4), 8, layers.ConvLSTM2D(16, 3, padding="same"), layers.Flatten()
     ),
     "eight blocks under conds": lambda: classifier((128,), 4096, *(Skippable() for _ in range(8))),
-    "a solver of 10,000 steps": lambda: classifier((16,), 64, Solver(10_000)),
+    "a solver of 10000 steps": lambda: classifier((16,), 64, Solver(10_000)),
 }
 
 
 def stock_loops(rounds: int) -> Iterator[Row]:
+    return apart.each(_stock_loop, _WORK, rounds)
+
+
+def _stock_loop(name: str, rounds: int) -> list[Row]:
     measure.device()
-    for name, build in _WORK.items():
-        keras.utils.set_random_seed(0)
-        work = build()
-        field = [candidates.plain(work), candidates.ours("default", work)]
-        yield from candidates.compare(name, field, work.model.variables, rounds)
+    keras.utils.set_random_seed(0)
+    work = _WORK[name]()
+    field = [candidates.plain(work), candidates.ours("default", work)]
+    return candidates.compare(name, field, work.model.variables, rounds)

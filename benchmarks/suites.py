@@ -2,37 +2,47 @@
 
 from collections.abc import Iterator
 
-from . import candidates, models
+from . import apart, candidates, models
 from .candidates import Row, ours
 
 REFERENCE = ("resnet-56x64", "gpt-12x8")
+_OTHERS = (
+    "unet nested-unet lstm ResNet50-128x16 DenseNet121-96x8 MobileNetV2-128x16 "
+    "EfficientNetB0-128x8 VGG16-64x32"
+)
 
 
 def strategies(rounds: int) -> Iterator[Row]:
     """Every strategy and several budgets, beside the peers placed by hand."""
-    for name in REFERENCE:
-        work = models.by_name(name)
-        peer, blocks = candidates.best_by_hand(work)
-        field = [
-            candidates.plain(work),
-            peer,
-            candidates.by_hand(work, blocks, remat=True),
-            ours('"memory"', work, checkpoints="memory"),
-            ours('"speed"', work, checkpoints="speed"),
-            candidates.marked(work, blocks),
-            *(ours(f"budget {b}", work, memory_budget=b) for b in (0.75, 0.5, 0.35, 0.25, 0)),
-            ours("budget of the peer's peak", work, memory_budget=peer.peak),
-        ]
-        yield from candidates.compare(name, field, work.model.variables, rounds)
+    return apart.each(_strategies, REFERENCE, rounds)
+
+
+def _strategies(name: str, rounds: int) -> list[Row]:
+    work = models.by_name(name)
+    peer, blocks = candidates.best_by_hand(work)
+    field = [
+        candidates.plain(work),
+        peer,
+        candidates.by_hand(work, blocks, remat=True),
+        ours('"memory"', work, checkpoints="memory"),
+        ours('"speed"', work, checkpoints="speed"),
+        candidates.marked(work, blocks),
+        *(ours(f"budget {b}", work, memory_budget=b) for b in (0.75, 0.5, 0.35, 0.25, 0)),
+        ours("budget of the peer's peak", work, memory_budget=peer.peak),
+    ]
+    return candidates.compare(name, field, work.model.variables, rounds)
 
 
 def depth(rounds: int) -> Iterator[Row]:
-    for layers in (32, 110, 326):
-        work = models.by_name(name := f"resnet-{layers}x32")
-        field = [candidates.plain(work), candidates.best_by_hand(work)[0], ours('"memory"', work)]
-        if layers == 326:
-            field.append(ours("budget 0.1", work, memory_budget=0.1))
-        yield from candidates.compare(name, field, work.model.variables, rounds)
+    return apart.each(_depth, (f"resnet-{layers}x32" for layers in (32, 110, 326)), rounds)
+
+
+def _depth(name: str, rounds: int) -> list[Row]:
+    work = models.by_name(name)
+    field = [candidates.plain(work), candidates.best_by_hand(work)[0], ours('"memory"', work)]
+    if "326" in name:
+        field.append(ours("budget 0.1", work, memory_budget=0.1))
+    return candidates.compare(name, field, work.model.variables, rounds)
 
 
 def deep_gpt(rounds: int) -> Iterator[Row]:
@@ -43,12 +53,12 @@ def deep_gpt(rounds: int) -> Iterator[Row]:
 
 def other_models(_: int) -> Iterator[Row]:
     """Memory alone, on models that are not chains of like blocks."""
-    applications = (
-        "ResNet50-128x16 DenseNet121-96x8 MobileNetV2-128x16 EfficientNetB0-128x8 VGG16-64x32"
-    )
-    for name in ("unet", "nested-unet", "lstm", *applications.split()):
-        work = models.by_name(name)
-        field = [candidates.plain(work), ours('"memory"', work)]
-        if name == "unet":
-            field += [ours(f"budget {b}", work, memory_budget=b) for b in (0.75, 0.5, 0)]
-        yield from candidates.compare(name, field, work.model.variables, rounds=0)
+    return apart.each(_other_model, _OTHERS.split(), 0)
+
+
+def _other_model(name: str, rounds: int) -> list[Row]:
+    work = models.by_name(name)
+    field = [candidates.plain(work), ours('"memory"', work)]
+    if name == "unet":
+        field += [ours(f"budget {b}", work, memory_budget=b) for b in (0.75, 0.5, 0)]
+    return candidates.compare(name, field, work.model.variables, rounds)

@@ -1,10 +1,9 @@
 """Images and volumes at a batch of one, beside strips by hand and `tf.recompute_grad`."""
 
 import contextlib
-import itertools
-import os
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -12,12 +11,13 @@ from unittest import mock
 from . import measure  # isort: skip
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import memory_saving_gradients as msg
 from memory_saving_gradients._report.plan import details_of
 
-from . import candidates, gpu, models
+from . import apart, candidates, gpu, models
 from . import images as networks
 from .candidates import Candidate, Row
 
@@ -26,12 +26,13 @@ _IMAGES: dict[str, tuple[Callable[..., keras.Model], int, float, int, int]] = {
     "U-Net-2D": (networks.unet, 512, 0.25, 56, 1),
     "upscaler": (networks.upscaler, 256, 0.125, 34, 2),
 }
+_PEER = "`tf.recompute_grad` on each block"
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*more than doubles")
+        warnings.filterwarnings("ignore", ".*(more than doubles|below this step's floor)")
         yield
 
 
@@ -45,27 +46,24 @@ def _workload(model: keras.Model, side: int, scale: int = 1) -> models.Workload:
 
 
 def images(rounds: int) -> Iterator[Row]:
-    for name, (build, side, budget, halo, scale) in _IMAGES.items():
-        keras.utils.set_random_seed(0)
-        work = _workload(build(None), side, scale)
+    return apart.each(_image, _IMAGES, rounds)
+
+
+def _image(name: str, rounds: int) -> list[Row]:
+    build, side, budget, halo, scale = _IMAGES[name]
+    measure.device()
+    keras.utils.set_random_seed(0)
+    work = _workload(build(side), side, scale)
+    with _quietly():
         field = [candidates.plain(work), candidates.ours("default", work)]
-        with _quietly():
-            for share in (2 * budget, budget):
-                field.append(_within(work, share))
-        field.append(
-            candidates.traced(
-                "`tf.recompute_grad` on each block", work, _blockwise(work), tf.gradients
-            )
-        )
-        field.append(_in_strips(work, side // 8, halo, scale))
-        yield from candidates.compare(name, field, [], rounds)
-
-
-def _within(work: models.Workload, share: float) -> Candidate:
-    try:
-        return candidates.ours(f"budget {share}", work, memory_budget=share)
-    except ValueError:
-        return candidates.ours(f"budget 0, as {share} is refused", work, memory_budget=0)
+        field += [
+            candidates.ours(f"budget {b}", work, memory_budget=b) for b in (2 * budget, budget)
+        ]
+    field.append(candidates.traced(_PEER, work, _blockwise(work), tf.gradients))
+    twin = build(None)
+    twin.set_weights(work.model.get_weights())
+    field.append(_in_strips(replace(work, model=twin), side // 8, halo, scale))
+    return candidates.compare(name, field, [], rounds)
 
 
 def _blockwise(work: models.Workload) -> Callable[..., Any]:
@@ -116,20 +114,20 @@ def resnet(rounds: int) -> Iterator[Row]:
 
 def volumes(_: int) -> Iterator[Row]:
     """U-Net-3D at 256. Give the mock a large card: MOCK_MIB=81920."""
-    norms = os.environ.get("BENCHMARK_MODELS", "none,batch,instance").split(",")
-    for norm, is_compiled in itertools.product(norms, (False, True)):
-        if is_compiled and norm != "none":
-            continue
+    return apart.each(_volume, ("none", "batch", "instance"), 0)
+
+
+def _volume(norm: str, _: int) -> Iterator[Row]:
+    for is_compiled in (False, True):
         work = _workload(networks.unet(256, 3, None if norm == "none" else norm), 256)
         ways: dict[str, Callable[[], Any]] = {}
-        for label, budget in {"plain": None, "budget 0.36": 0.36, "budget 0": 0}.items():
+        for budget in (None, 0.28, 0):
+            label = "plain" if budget is None else f"budget {budget}"
             gradients = (
                 tf.gradients if budget is None else partial(msg.gradients, memory_budget=budget)
             )
             ways[label] = gpu.gradient_step(work, work.loss, gradients, is_compiled)
-        ways["`tf.recompute_grad` on each block"] = gpu.gradient_step(
-            work, _blockwise(work), tf.gradients, is_compiled
-        )
+        ways[_PEER] = gpu.gradient_step(work, _blockwise(work), tf.gradients, is_compiled)
         if norm == "none":
             for label, budget in {"predict, plain": None, "predict, budget 0": 0}.items():
                 ways[label] = partial(_predict, work, budget, is_compiled, [])
@@ -145,6 +143,28 @@ def volumes(_: int) -> Iterator[Row]:
                 "planned MiB": plan and round(plan.peak_bytes / measure.MIB),
                 "planned work": plan and round(1 + details_of(plan).extra_compute, 1),
             }
+
+
+def card(_: int) -> Iterator[Row]:
+    """Stock `fit` of that U-Net with batch normalisation. Give the mock MOCK_MIB=12288."""
+    return apart.each(_on_a_card, ("no", "yes"), 0)
+
+
+def _on_a_card(xla: str, _: int) -> Iterator[Row]:
+    model = networks.unet(256, 3, "batch")
+    model.compile("adam", models.cross_entropy, jit_compile=xla == "yes")
+    x, y = np.zeros((3, 256, 256, 256, 1), "f4"), np.zeros((3, 256, 256, 256), "i4")
+    with _quietly():
+        msg.enable(model, device_memory="12GiB").fit(x, y, 1, verbose=0, validation_data=(x, y))
+    plan, used = msg.last_plan(), tf.config.experimental.get_memory_info("GPU:0")["peak"]
+    assert plan
+    yield {
+        "XLA": xla,
+        "GiB in all": round(used / 2**30, 1),
+        "planned GiB": round((plan.peak_bytes + plan.resident_bytes) / 2**30, 1),
+        "plain step, planned GiB": round(plan.plain_peak_bytes / 2**30, 1),
+        "planned work": round(1 + details_of(plan).extra_compute, 1),
+    }
 
 
 def _predict(

@@ -1,4 +1,4 @@
-"""What the fine-tuning examples share: the text, its windows, the output folder and the errors."""
+"""What the training examples share: a text, its windows, the output folder and the errors."""
 
 import argparse
 import itertools
@@ -61,7 +61,7 @@ def run(
     """`flags` are those that lower the memory."""
     options = parser.parse_args()
     for name in ("steps", "batch_size", "length"):
-        if getattr(options, name) < 1:
+        if getattr(options, name, 1) < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
     if not 0 < options.learning_rate < 1:
         parser.error("--learning-rate must lie between 0 and 1")

@@ -217,7 +217,7 @@ class Reading:
         )
 
     def _describe_loop(self, op: Merged, is_forward: bool) -> Op:
-        self._obstacles[op] = "it is a loop over chunks, which its gradient runs again"
+        self._obstacles[op] = "a loop over chunks makes it"
         is_free = is_forward and not any(map(recomputable.obstacle, op.members))
         is_wanted = any(tensor.op not in self._rest for tensor in op.outputs)
         is_saved = any(self._policy_saves(self.verdicts.get(member)) for member in op.members)

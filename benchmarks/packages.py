@@ -1,0 +1,173 @@
+"""Other people's packages, unchanged but for the one line. They need the `packages` extra."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from . import measure  # isort: skip
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import memory_saving_gradients as msg
+
+from . import apart, candidates
+from .candidates import Row
+
+Step = Callable[[], Any]
+# Gets the options for the one line, or None to leave it out.
+Program = Callable[[dict[str, Any] | None], Step]
+
+
+def _stardist(shape: tuple[int, ...], options: dict[str, Any] | None) -> tuple[Any, Any, Any]:
+    """Its default model, and its own volume and mask mirrored out to this shape."""
+    from csbdeep.utils import normalize
+    from stardist.data import test_image_nuclei_3d
+    from stardist.models import Config3D, StarDist3D
+
+    image, mask = test_image_nuclei_3d(return_mask=True)
+    pads = [(0, wanted - side) for wanted, side in zip(shape, image.shape, strict=True)]
+    model = StarDist3D(Config3D(train_patch_size=shape), basedir=None)
+    model.prepare_for_training()
+    if options is not None:
+        msg.enable(model.keras_model, **options)
+    return model, normalize(np.pad(image, pads, "reflect")), np.pad(mask, pads, "reflect")
+
+
+def _moments(optimizer: Any) -> list[Any]:
+    """Adam's first ones, which are then cleared, and so are a tenth of the last gradients."""
+    moments = [variable for variable in optimizer.variables if "momentum" in variable.path]
+    values = [variable.numpy() for variable in moments]
+    for variable in moments:
+        variable.assign(tf.zeros_like(variable))
+    return values
+
+
+def stardist_training(options: dict[str, Any] | None) -> Step:
+    from stardist.models.model3d import StarDistData3D
+    from stardist.rays3d import rays_from_json
+
+    model, image, mask = _stardist(shape := (48, 64, 64), options)
+    rays, network = rays_from_json(model.config.rays_json), model.keras_model
+    batch = StarDistData3D([image], [mask], 1, rays, length=1, patch_size=shape)[0]
+    network.optimizer.learning_rate = 0.0
+
+    def step() -> Any:
+        network.train_on_batch(*batch)
+        return _moments(network.optimizer)
+
+    return step
+
+
+def stardist_prediction(options: dict[str, Any] | None, **settings: Any) -> Step:
+    model, image, _ = _stardist((48, 96, 96), options)
+    return partial(model.predict, image, show_tile_progress=False, **settings)
+
+
+def deepxde(options: dict[str, Any] | None) -> Step:
+    """Burgers' equation at 100,000 points in one batch, with six layers of 64."""
+    os.environ["DDE_BACKEND"] = "tensorflow"
+    import deepxde as dde
+
+    def residual(x: Any, u: Any) -> Any:
+        along, in_time = (dde.grad.jacobian(u, x, i=0, j=axis) for axis in (0, 1))
+        return in_time + u * along - 0.01 / np.pi * dde.grad.hessian(u, x, i=0, j=0)
+
+    place = dde.geometry.GeometryXTime(dde.geometry.Interval(-1, 1), dde.geometry.TimeDomain(0, 1))
+    conditions = [
+        dde.icbc.DirichletBC(place, lambda _: 0, lambda _, is_there: is_there),
+        dde.icbc.IC(place, lambda x: -np.sin(np.pi * x[:, :1]), lambda _, is_there: is_there),
+    ]
+    data = dde.data.TimePDE(place, residual, conditions, 100_000, 80, 160)
+    model = dde.Model(data, dde.nn.FNN([2, *[64] * 6, 1], "tanh", "Glorot normal"))
+    optimizer = keras.optimizers.Adam(0.0)
+
+    def step() -> Any:
+        model.train_step(data.train_x, None, None)
+        return _moments(optimizer)
+
+    line = None if options is None else msg.patch(**options)
+    model.compile(optimizer, verbose=0)
+    model.train(iterations=1, verbose=0)
+    if line:
+        line.undo()
+    return step
+
+
+def _taped(model: Any, inputs: dict[str, Any], options: dict[str, Any] | None) -> Step:
+    model(inputs)
+
+    @tf.function
+    def step(inputs: dict[str, Any]) -> Any:
+        with tf.GradientTape() if options is None else msg.GradientTape(**options) as tape:
+            loss = tf.reduce_mean(model(inputs, training=True).loss)
+        return tape.gradient(loss, model.trainable_variables)
+
+    def run() -> Any:
+        tf.random.set_seed(0)  # It restarts the stateful dropout ops.
+        return step(inputs)
+
+    return run
+
+
+def _tokens(*shape: int) -> tf.Tensor:
+    return tf.random.stateless_uniform(shape, (0, 0), 3, 4000, tf.int32)
+
+
+def whisper(options: dict[str, Any] | None) -> Step:
+    """Four layers and two, of width 128, on two clips of 30 s."""
+    import transformers
+
+    sizes = {
+        f"{side}coder_{name}": size
+        for side in ("en", "de")
+        for name, size in (("attention_heads", 4), ("ffn_dim", 512))
+    }
+    marks = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(
+        4000, d_model=128, encoder_layers=4, decoder_layers=2, **sizes, **marks
+    )
+    sound = tf.random.stateless_uniform((2, 80, 3000), (0, 0))
+    inputs = {"input_features": sound, "labels": _tokens(2, 64)}
+    return _taped(transformers.TFWhisperForConditionalGeneration(config), inputs, options)
+
+
+def t5(options: dict[str, Any] | None) -> Step:
+    """Six layers and six, of width 128, with dropout, from 1,024 tokens to 256."""
+    import transformers
+
+    config = transformers.T5Config(4000, 128, 32, 512, 6, num_heads=4, decoder_start_token_id=0)
+    inputs = {"input_ids": _tokens(2, 1024), "labels": _tokens(2, 256)}
+    return _taped(transformers.TFT5ForConditionalGeneration(config), inputs, options)
+
+
+# Each has the share of the plain step's measured peak that is its limit, in bytes.
+_PROGRAMS: dict[str, tuple[Program, float]] = {
+    "StarDist training": (stardist_training, 0.22),
+    "StarDist prediction": (stardist_prediction, 0.22),
+    "DeepXDE": (deepxde, 0.1),
+    "Whisper": (whisper, 0.1),
+    "T5": (t5, 0.2),
+}
+
+
+def packages(rounds: int) -> Iterator[Row]:
+    return apart.each(_package, _PROGRAMS, rounds)
+
+
+def _package(name: str, rounds: int) -> list[Row]:
+    def measured(label: str, program: Program, options: dict[str, Any] | None) -> Any:
+        keras.utils.set_random_seed(0)
+        return candidates.measured(label, program(options))
+
+    measure.device()
+    program, share = _PROGRAMS[name]
+    field = [measured("plain", program, None), measured("default", program, {})]
+    limit = round(share * field[0].peak / measure.MIB)
+    field.append(measured(f"budget {limit} MiB", program, {"memory_budget": limit * measure.MIB}))
+    if program is stardist_prediction:
+        for tiles in ((1, 2, 2), (1, 4, 4)):
+            field.append(measured(f"`n_tiles={tiles}`", partial(program, n_tiles=tiles), None))
+    return candidates.compare(name, field, [], rounds)
