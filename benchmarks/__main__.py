@@ -1,15 +1,10 @@
 """Runs the benchmarks, prints their tables, and draws their pictures."""
 
 import argparse
-import importlib
 import json
-import os
-import platform
-import re
-from importlib.metadata import version
 from pathlib import Path
 
-from . import apart, plots
+from . import apart, plots, running
 
 SUITES = {
     "strategies": "suites.strategies",
@@ -56,27 +51,6 @@ def table(rows: plots.Rows) -> str:
     )
 
 
-def run(suite: str, rounds: int) -> tuple[plots.Rows, str]:
-    module, function = SUITES[suite].split(".")
-    rows = list(getattr(importlib.import_module(f"benchmarks.{module}"), function)(rounds))
-    return rows, setting(rounds)
-
-
-def setting(rounds: int) -> str:
-    versions = f"TensorFlow {version('tensorflow')} and Keras {version('keras')}"
-    measure = importlib.import_module("benchmarks.measure")  # It imports TensorFlow.
-    if measure.is_mock():
-        return f"On the mock GPU, with {versions}."
-    if cards := measure.tf.config.list_physical_devices("GPU"):
-        name = measure.tf.config.experimental.get_device_details(cards[0]).get("device_name")
-        return f"On {name}, with {versions}. Timed rows: {rounds} rounds."
-    facts = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
-    processor = named[1] if named else platform.processor()
-    cores = f"{os.cpu_count()} cores of {processor}"
-    return f"On a CPU ({cores}), with {versions}. Timed rows: {rounds} rounds."
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -92,7 +66,7 @@ def main() -> None:
 
     options.output.mkdir(parents=True, exist_ok=True)
     for suite in options.suites or list(SUITES)[:2]:
-        rows, where = apart.alone(run, suite, options.rounds)
+        rows, where = apart.alone(running.run, SUITES[suite], options.rounds)
         (options.output / f"{suite}.json").write_text(json.dumps(rows, indent=1))
         text = f"# {suite}\n\n{where}\n\n{table(rows)}\n"
         (options.output / f"{suite}.md").write_text(text, "utf-8")

@@ -100,7 +100,8 @@ class Chooser:
     def need(self, limit: Limit, candidate: Candidate[Change]) -> float:
         problem = candidate.offer.problem
         spread = candidate.spread * (problem.is_rounded and not problem.is_serial)
-        return limit.need(candidate.peak, spread, self._has_lists)
+        chunk = 0 if problem.is_serial else candidate.largest_chunk
+        return limit.need(candidate.peak, spread, self._has_lists, chunk)
 
     def least_limit(self, limit: Limit, seconds: float) -> float:
         """The lowest whose plan adds at most so much time."""

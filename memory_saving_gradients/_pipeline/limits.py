@@ -18,6 +18,9 @@ _ERROR, _ERROR_WITH_LISTS = 0.075, 0.3
 # The allocator's rounding, in spreads. On a busy CPU, a rare step of 30 like tensors was counted up
 # to five over its plan, and none by more than a quarter.
 _SPREADS, _MOST_ROUNDING = 0.8, 0.25
+# All that holds of many blocks. One alone may be handed a block of twice its size, or find no hole
+# that is large enough in a heap that a few variables cut up.
+_CHUNKS_IN_A_LIMIT = 2.5
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,19 @@ class Limit:
     others: int = 0
     """The bytes that the step does not touch, if they take more than is left for it."""
 
-    def need(self, peak: int, spread: float, has_lists: bool) -> float:
+    def need(self, peak: int, spread: float, has_lists: bool, chunk: int = 0) -> float:
         """The least limit that a plan is safe under. This is the one margin that plans leave.
 
         Three things can take a step past its estimate: the estimate's own error, the rounding of
         each block that is alive, and holes in the heap. They are independent, or even exclude each
         other, as a hole that is handed out is counted as rounding. So they add as errors do.
+        `chunk` is the largest tensor whose size the plan has chosen.
         """
         error = peak * (_ERROR_WITH_LISTS if has_lists and not self.is_share else _ERROR)
         rounding = min(_SPREADS * spread, _MOST_ROUNDING * peak)
         usable = USABLE if self.has_holes else 1
-        return (peak + math.hypot(error, rounding, peak / usable - peak)) * usable
+        most = (peak + math.hypot(error, rounding, peak / usable - peak)) * usable
+        return max(most, _CHUNKS_IN_A_LIMIT * chunk)
 
 
 def tightest_limit(

@@ -75,6 +75,12 @@ class Candidate(Generic[T]):
     rows: Mapping[int, int] = field(default_factory=dict)
     """By op, where they are not as offered."""
 
+    @property
+    def largest_chunk(self) -> int:
+        """In bytes. One row cannot be made smaller, and does not count."""
+        loops = ((self.rows.get(at, c.rows), c) for at, c in self.offer.problem.chunks.items())
+        return max((c.largest * rows // c.length for rows, c in loops if rows > 1), default=0)
+
     def trace(self) -> Trace:
         return simulate(self.offer.problem.with_rows(self.rows), self.drops)
 

@@ -50,8 +50,9 @@ class Halos:
             runs = math.prod(self._shapes.of(tensor)[: axis.dim + 1]) // axis.length[0]
             is_view = runs == 1 and not costs.is_gpu(tensor.device)
             count = int(made is not None and not are_same(made, span) and not is_view)
-            # A mask takes zeros and a result.
-            count += 2 * (split in self._cover.owned and at == max(frames))
+            # A mask takes a result, and on a CPU zeros too.
+            is_masked = split in self._cover.owned and at == max(frames)
+            count += is_masked * (1 if costs.is_gpu(tensor.device) else 2)
             count += isinstance(split.window, Placed) and at == split.window.whole >= len(
                 split.inputs
             )

@@ -187,9 +187,15 @@ class TileLoop(Builder):
             is_own = tf.tile(is_own, [self._outer[place] if is_compiled() else before])
         if is_compiled():
             return placing.masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
-        # The older select copies whole rows, and on a CPU takes a fifth of the time.
-        flat = tf.reshape(part, [before * span.size, after])
-        own = tf.raw_ops.Select(condition=is_own, x=flat, y=tf.raw_ops.ZerosLike(x=flat))
+        flat = tf.reshape(part, dims := [before * span.size, after])
+        if costs.is_gpu(tensor_at(place).device):
+            own = placing.masked(flat, is_own, 0, 2)
+        else:
+            # The older select copies whole rows, and on a CPU takes a fifth of the time. Its zeros
+            # hang on the turn, or Grappler would make them a constant that is never freed.
+            zeros = tf.fill(dims, tf.cast(self._index < 0, part.dtype))
+            self._in_turn(zeros.op)
+            own = tf.raw_ops.Select(condition=is_own, x=flat, y=zeros)
         return tf.reshape(own, self._chunk_dims(tensor_at(place), place[1], span.size))
 
     def _crop(self, source: tf.Tensor, place: Place, span: Span, within: Span | None) -> tf.Tensor:

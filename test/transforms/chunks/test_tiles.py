@@ -1,17 +1,20 @@
 """Tiles that the planner chooses, in whole models at a batch of one."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from allocator import working_memory
-from support import assert_same, check, check_workload, forced_chunks
+from allocator import fill_holes, in_use, working_memory
+from support import assert_same, check, forced_chunks
 
 import memory_saving_gradients as msg
 from benchmarks import models
+from benchmarks.gpu import gradient_step
+from benchmarks.measure import gradient_error
 
-# A CPU's convolutions unfold 30 MiB however small a tile is, and its depthwise ones nothing.
 SIDE, WIDTH = 384, 16
 IMAGE = SIDE * SIDE * WIDTH * 4
 
@@ -41,10 +44,58 @@ def is_tiled():
     return "in tiles that overlap by" in str(msg.last_plan())
 
 
+def assert_as_exact(ours, stock, model, x, y):
+    """A sum over 150,000 pixels in float32 is itself not exact to 1e-5, so float64 is the judge."""
+    if gradient_error(ours, stock) <= 1e-5:
+        return
+
+    def widened(layer):
+        return type(layer).from_config({**layer.get_config(), "dtype": "float64"})
+
+    given = keras.Input(model.input_shape[1:], dtype="float64")
+    wide = keras.models.clone_model(model, given, widened)
+    wide.set_weights(model.get_weights())
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, wide(x)))
+    exact = tape.gradient(loss, wide.trainable_weights)
+    for own, plain, right in zip(ours, stock, exact, strict=True):
+        assert_same(own, right, max(1e-5, gradient_error(plain, right)))
+
+
 def test_a_budget_below_a_few_whole_images_is_met():
     work = models.Workload(network(), *map(tf.constant, batch()))
-    _, peak = check_workload(work, memory_budget=3 * IMAGE, saves=3)
-    assert peak <= 3 * IMAGE and is_tiled()
+    stock = gradient_step(work, work.loss, tf.gradients)
+    ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=3 * IMAGE))
+    _fillers, before = fill_holes(), in_use()
+    ours()
+    assert in_use() - before < IMAGE / 50, "Some tile has become a constant."
+    assert_as_exact(ours(), stock(), work.model, *batch())
+    assert is_tiled() and working_memory(ours) <= 3 * IMAGE < working_memory(stock, 1) / 3
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_a_volume_of_odd_sizes_trains_in_tiles(policy):
+    layers, rng = keras.layers, np.random.default_rng(0)
+    keras.utils.set_random_seed(0)
+    body = [
+        *(
+            layers.Conv3D(24, 3, padding=p, activation="tanh", dtype=policy)
+            for p in ("same", "valid")
+        ),
+        layers.Conv3D(8, (3, 2, 1), 2, "same", dtype=policy),
+        layers.Conv3DTranspose(2, 3, 2, dtype=policy),
+    ]
+    model = keras.Sequential([keras.Input((301, 19, 18, 1)), *body])
+    x = rng.normal(size=(1, *model.input_shape[1:])).astype("f4")
+    y = np.zeros((1, *model.output_shape[1:-1]), "i4")
+    work = models.Workload(model, tf.constant(x), tf.constant(y))
+    stock = gradient_step(work, work.loss, tf.gradients)
+    ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=0.3))
+    if policy == "float32":
+        assert_as_exact(ours(), stock(), model, x, y)
+    else:
+        assert_same(ours(), stock(), 2**-4)  # Stock adds up in bfloat16, with its 8 bits.
+    assert is_tiled() and working_memory(ours, 3) < 0.3 * working_memory(stock, 1)
 
 
 def test_a_step_with_open_sizes_is_right_at_sizes_that_were_not_planned():
@@ -60,7 +111,7 @@ def test_a_step_with_open_sizes_is_right_at_sizes_that_were_not_planned():
     hints = {"x": (1, SIDE, SIDE, 1), "y": (1, SIDE, SIDE)}
     stock, ours = traced(tf.gradients), traced(msg.gradients, memory_budget=0.3, shape_hints=hints)
     for x, y in batch(), batch(202, 54), batch(2, 6), [np.repeat(t, 3, 0) for t in batch(50, 8)]:
-        assert_same(ours(x, y), stock(x, y))
+        assert_as_exact(ours(x, y), stock(x, y), model, x, y)
     fed = [*map(tf.constant, batch())]
     assert is_tiled() and 3 * working_memory(lambda: ours(*fed), 2) < working_memory(
         lambda: stock(*fed), 1
