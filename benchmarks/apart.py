@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
@@ -26,4 +27,6 @@ def chosen(names: Iterable[str]) -> list[str]:
 
 def each(rows: Callable[[str, int], Iterable[T]], names: Iterable[str], rounds: int) -> Iterator[T]:
     for name in chosen(names):
-        yield from alone(listed, rows, name, rounds)
+        found = alone(listed, rows, name, rounds)
+        print(*found, sep="\n", file=sys.stderr, flush=True)
+        yield from found

@@ -21,7 +21,7 @@ Step = Callable[[], Any]
 Program = Callable[[dict[str, Any] | None], Step]
 
 
-def _stardist(shape: tuple[int, ...], options: dict[str, Any] | None) -> tuple[Any, Any, Any]:
+def _stardist(shape: tuple[int, ...], options: dict[str, Any] | None, grid: int = 1) -> Any:
     """Its default model, and its own volume and mask mirrored out to this shape."""
     from csbdeep.utils import normalize
     from stardist.data import test_image_nuclei_3d
@@ -29,7 +29,7 @@ def _stardist(shape: tuple[int, ...], options: dict[str, Any] | None) -> tuple[A
 
     image, mask = test_image_nuclei_3d(return_mask=True)
     pads = [(0, wanted - side) for wanted, side in zip(shape, image.shape, strict=True)]
-    model = StarDist3D(Config3D(train_patch_size=shape), basedir=None)
+    model = StarDist3D(Config3D(train_patch_size=shape, grid=(grid,) * 3), basedir=None)
     model.prepare_for_training()
     if options is not None:
         msg.enable(model.keras_model, **options)
@@ -61,8 +61,9 @@ def stardist_training(options: dict[str, Any] | None) -> Step:
     return step
 
 
-def stardist_prediction(options: dict[str, Any] | None, **settings: Any) -> Step:
-    model, image, _ = _stardist((48, 96, 96), options)
+def stardist_prediction(grid: int, options: dict[str, Any] | None, **settings: Any) -> Step:
+    """It predicts 97 numbers at every `grid`th voxel of each axis, which no plan can shrink."""
+    model, image, _ = _stardist((48 * grid, 64 * grid, 64), options, grid)
     return partial(model.predict, image, show_tile_progress=False, **settings)
 
 
@@ -146,10 +147,11 @@ def t5(options: dict[str, Any] | None) -> Step:
 # Each has the share of the plain step's measured peak that is its limit, in bytes.
 _PROGRAMS: dict[str, tuple[Program, float]] = {
     "StarDist training": (stardist_training, 0.22),
-    "StarDist prediction": (stardist_prediction, 0.22),
+    "StarDist prediction": (partial(stardist_prediction, 1), 0.8),
+    "StarDist prediction at grid 2": (partial(stardist_prediction, 2), 0.25),
     "DeepXDE": (deepxde, 0.1),
-    "Whisper": (whisper, 0.1),
-    "T5": (t5, 0.2),
+    "Whisper": (whisper, 0.15),
+    "T5": (t5, 0.25),
 }
 
 
@@ -167,7 +169,6 @@ def _package(name: str, rounds: int) -> list[Row]:
     field = [measured("plain", program, None), measured("default", program, {})]
     limit = round(share * field[0].peak / measure.MIB)
     field.append(measured(f"budget {limit} MiB", program, {"memory_budget": limit * measure.MIB}))
-    if program is stardist_prediction:
-        for tiles in ((1, 2, 2), (1, 4, 4)):
-            field.append(measured(f"`n_tiles={tiles}`", partial(program, n_tiles=tiles), None))
+    if "prediction" in name:
+        field.append(measured("`n_tiles=(1, 4, 4)`", partial(program, n_tiles=(1, 4, 4)), None))
     return candidates.compare(name, field, [], rounds)

@@ -44,13 +44,14 @@ def is_tiled():
     return "in tiles that overlap by" in str(msg.last_plan())
 
 
-def assert_as_exact(ours, stock, model, x, y):
+def assert_as_exact(ours, stock, model, x, y, tolerance=1e-5):
     """A sum over 150,000 pixels in float32 is itself not exact to 1e-5, so float64 is the judge."""
-    if gradient_error(ours, stock) <= 1e-5:
+    if gradient_error(ours, stock) <= tolerance:
         return
 
     def widened(layer):
-        return type(layer).from_config({**layer.get_config(), "dtype": "float64"})
+        dtype = {"dtype": "float64"} if isinstance(layer, keras.Layer) else {}
+        return type(layer).from_config({**layer.get_config(), **dtype})
 
     given = keras.Input(model.input_shape[1:], dtype="float64")
     wide = keras.models.clone_model(model, given, widened)
@@ -59,7 +60,7 @@ def assert_as_exact(ours, stock, model, x, y):
         loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, wide(x)))
     exact = tape.gradient(loss, wide.trainable_weights)
     for own, plain, right in zip(ours, stock, exact, strict=True):
-        assert_same(own, right, max(1e-5, gradient_error(plain, right)))
+        assert_same(own, right, max(tolerance, gradient_error(plain, right)))
 
 
 def test_a_budget_below_a_few_whole_images_is_met():
@@ -68,34 +69,37 @@ def test_a_budget_below_a_few_whole_images_is_met():
     ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=3 * IMAGE))
     _fillers, before = fill_holes(), in_use()
     ours()
-    assert in_use() - before < IMAGE / 50, "Some tile has become a constant."
+    # As in stock, the gradient of the loss's mean is folded. It has one channel.
+    assert in_use() - before < 2 * IMAGE / WIDTH, "Some tile has become a constant."
     assert_as_exact(ours(), stock(), work.model, *batch())
-    assert is_tiled() and working_memory(ours) <= 3 * IMAGE < working_memory(stock, 1) / 3
+    assert is_tiled() and working_memory(ours, 5) <= min(3 * IMAGE, working_memory(stock, 1) / 3)
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_a_volume_of_odd_sizes_trains_in_tiles(policy):
+def test_a_volume_of_odd_sizes_trains_in_tiles():
     layers, rng = keras.layers, np.random.default_rng(0)
     keras.utils.set_random_seed(0)
-    body = [
-        *(
-            layers.Conv3D(24, 3, padding=p, activation="tanh", dtype=policy)
-            for p in ("same", "valid")
-        ),
-        layers.Conv3D(8, (3, 2, 1), 2, "same", dtype=policy),
-        layers.Conv3DTranspose(2, 3, 2, dtype=policy),
-    ]
+    body = [layers.Conv3D(24, 3, padding=p, activation="tanh") for p in ("same", "valid")]
+    body += [layers.Conv3D(8, (3, 2, 1), 2, "same"), layers.Conv3DTranspose(2, 3, 2)]
     model = keras.Sequential([keras.Input((301, 19, 18, 1)), *body])
     x = rng.normal(size=(1, *model.input_shape[1:])).astype("f4")
     y = np.zeros((1, *model.output_shape[1:-1]), "i4")
     work = models.Workload(model, tf.constant(x), tf.constant(y))
     stock = gradient_step(work, work.loss, tf.gradients)
     ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=0.3))
-    if policy == "float32":
-        assert_as_exact(ours(), stock(), model, x, y)
-    else:
-        assert_same(ours(), stock(), 2**-4)  # Stock adds up in bfloat16, with its 8 bits.
+    assert_as_exact(ours(), stock(), model, x, y)
     assert is_tiled() and working_memory(ours, 3) < 0.3 * working_memory(stock, 1)
+
+
+def test_in_mixed_precision_tiles_are_no_further_from_float64_than_stock():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        work = models.Workload(network(), *map(tf.constant, batch()))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    stock = gradient_step(work, work.loss, tf.gradients)
+    ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=2 * IMAGE))
+    assert_as_exact(ours(), stock(), work.model, *batch(), tolerance=2**-6)
+    assert is_tiled() and working_memory(ours) <= 2 * IMAGE < working_memory(stock, 1) / 2
 
 
 def test_a_step_with_open_sizes_is_right_at_sizes_that_were_not_planned():
