@@ -20,6 +20,11 @@ _SCAN = "by hand, with scan"
 
 
 def chunks(rounds: int) -> Iterator[Row]:
+    """The contrastive loss is over the rows and the columns of a batch of 8,192.
+
+    By hand, attention and the loss run in a `scan` of 128 rows, whose stateful dropout draws other
+    numbers.
+    """
     names = "lm-4", "lm-4 with open sizes", "lm-4 at 1024", "gpt-12x16", "contrastive"
     return apart.each(_chunks, names, rounds)
 

@@ -18,6 +18,7 @@ from .long_context import LLAMA
 
 
 def evaluation(rounds: int) -> Iterator[Row]:
+    """`test_on_batch`, with no limit."""
     field = []
     for name in ("plain", "enable, before training", "enable, after training"):
         keras.utils.set_random_seed(0)

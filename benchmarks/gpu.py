@@ -39,7 +39,7 @@ def _card() -> str:
 
 
 def gpu(_: int) -> Iterator[Row]:
-    """Gradients alone, in a function of the user's own."""
+    """Gradients alone, in a function of the user's own. The peer wraps every two blocks, or one."""
     return apart.each(_gpu, MODELS, 0)
 
 

@@ -156,6 +156,11 @@ _PROGRAMS: dict[str, tuple[Program, float]] = {
 
 
 def packages(rounds: int) -> Iterator[Row]:
+    """StarDist's default 3-D model runs on 48 x 64 x 64 voxels, and at grid 2 on 96 x 128 x 64.
+
+    DeepXDE solves Burgers' equation at 100,000 points. Whisper and T5 have width 128. The errors
+    are those of gradients, or of predictions.
+    """
     return apart.each(_package, _PROGRAMS, rounds)
 
 

@@ -16,6 +16,10 @@ from .candidates import Row
 
 
 def planning(_: int) -> Iterator[Row]:
+    """Processor seconds, the lower of two runs. The last row is one run.
+
+    The blocks are GPT's, at width 32 and length 1,024 over 4,096 words, and run in chunks.
+    """
     for blocks in (16, 30):
         yield _row(f"`fit`'s first step, {blocks} blocks", first_step, blocks)
     yield _row("building the gradients, 16 blocks", building, 16)

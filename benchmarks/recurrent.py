@@ -67,6 +67,7 @@ _WORK: dict[str, Callable[[], models.Workload]] = {
 
 
 def stock_loops(rounds: int) -> Iterator[Row]:
+    """The sequences have 1,000 steps of 16 features, at batch 64."""
     return apart.each(_stock_loop, _WORK, rounds)
 
 

@@ -1,6 +1,7 @@
 """Runs one suite, and says on what."""
 
 import importlib
+import inspect
 import os
 import platform
 import re
@@ -11,8 +12,9 @@ from typing import Any
 
 def run(name: str, rounds: int) -> tuple[list[dict[str, Any]], str]:
     module, function = name.split(".")
-    rows = list(getattr(importlib.import_module(f"benchmarks.{module}"), function)(rounds))
-    return rows, _setting(rounds)
+    suite = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+    rows, notes = list(suite(rounds)), inspect.isfunction(suite) and inspect.getdoc(suite)
+    return rows, "\n\n".join(filter(None, (_setting(rounds), notes)))
 
 
 def _setting(rounds: int) -> str:

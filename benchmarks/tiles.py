@@ -46,6 +46,10 @@ def _workload(model: keras.Model, side: int, scale: int = 1) -> models.Workload:
 
 
 def images(rounds: int) -> Iterator[Row]:
+    """The U-Net has four levels from width 16, on 512 x 512 pixels.
+
+    The upscaler has 16 residual blocks of width 32, on 256 x 256.
+    """
     return apart.each(_image, _IMAGES, rounds)
 
 

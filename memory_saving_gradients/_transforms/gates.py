@@ -1,4 +1,10 @@
-"""Gates: what keeps a copy from running at once, or from being merged with its original."""
+"""Gates: what keeps a copy from running at once, or from being merged with its original.
+
+Outside XLA a gate is an `Identity` with a control edge, which copies nothing and leaves the op free
+to be fused. XLA ignores control edges, so there the input passes through a `where` on one element
+of the gradient. `XlaOptimizationBarrier` does worse: with only the gated tensor read from it, the
+H100's compiler ran copies in the forward pass. A U-Net took 904 MiB, against 648 with `where`.
+"""
 
 from collections.abc import Sequence
 

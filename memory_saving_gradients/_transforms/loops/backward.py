@@ -1,4 +1,9 @@
-"""Replaces a loop's or a conditional's stock gradient by one that first replays the body."""
+"""Replaces a loop's or a conditional's stock gradient by one that first replays the body.
+
+TensorFlow has the forward loop fill a list with each tensor that the gradient's body reads. The new
+loop walks the segments from the last, fills short lists by replaying the body, and runs the stock
+gradient over them. So no gradient formula is built twice.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial

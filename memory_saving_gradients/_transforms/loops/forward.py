@@ -22,6 +22,8 @@ _SHAPE_ONLY = tf.TensorSpec([0, None, None])
 def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
     """Every iteration writes its carry here. The last to write to a slot starts a segment."""
     if spacing.density:
+        # With no bound on the length, slots follow the root of the iteration. However soon the loop
+        # ends, both the kept carries and the longest segment then number about that root.
         with on_host():
             root = tf.math.ceil(spacing.density * tf.sqrt(tf.cast(iteration, tf.float32)))
             return tf.minimum(iteration, tf.cast(root, iteration.dtype))

@@ -2,6 +2,9 @@
 
 Each op stays an entry of its own on each tape, so sources, `stop_recording`, watched variables and
 higher orders are the stock ones. The backward pass replays ops, and never the Python.
+
+Nothing is traced or cached, so nothing can be stale. Tracing a GPT block at each call would also
+take twice as long as recording and replaying it.
 """
 
 import contextlib
