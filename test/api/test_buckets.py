@@ -114,6 +114,20 @@ def test_batches_bucketed_by_length_are_planned_for_shapes_that_are_fed():
     assert_same(model.get_weights()[::2], stock.get_weights()[::2], 1e-4)
 
 
+def test_a_step_that_is_a_function_already_gets_a_plan_for_each_bucket():
+    class Traced(keras.Sequential):
+        @tf.function(input_signature=[(tf.TensorSpec((None, None, WIDTH)),) * 2])
+        def train_step(self, data):
+            return super().train_step(data)
+
+    model = Traced([keras.Input((None, WIDTH)), *padded(keras).layers])
+    model.compile("sgd", "mse")
+    msg.enable(model, memory_budget=8 * MIB).fit(growing(), verbose=0)
+    last = growing().skip(len(LENGTHS) - 2)
+    # The dataset makes its batches, of 1 MiB, inside the count.
+    assert working_memory(lambda: model.fit(last, verbose=0)) <= 10 * MIB
+
+
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_two_hundred_shapes_take_few_traces(is_sorted):
     traces, rng = [], np.random.default_rng(0)
