@@ -18,7 +18,7 @@ from .candidates import Row
 
 Step = Callable[[], Any]
 # Gets the options for the one line, or None to leave it out.
-Program = Callable[[dict[str, Any] | None], Step]
+Program = Callable[..., Step]
 
 
 def _stardist(shape: tuple[int, ...], options: dict[str, Any] | None, grid: int = 1) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 def run(name: str, rounds: int) -> tuple[list[dict[str, Any]], str]:
     module, function = name.split(".")
     suite = getattr(importlib.import_module(f"benchmarks.{module}"), function)
-    rows, notes = list(suite(rounds)), inspect.isfunction(suite) and inspect.getdoc(suite)
+    rows, notes = list(suite(rounds)), inspect.getdoc(suite) if inspect.isfunction(suite) else None
     return rows, "\n\n".join(filter(None, (_setting(rounds), notes)))
 
 

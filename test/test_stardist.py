@@ -71,7 +71,7 @@ def test_it_trains_under_its_limit_predicts_as_untiled_and_overwrites_nothing(tm
     flags = "--steps=2", "--patch=32", "--device-memory=160MiB", "--output", tmp_path
     output = documented(COMMAND, *flags, "--compare").stdout
     plain, peak = (
-        float(re.search(p, output)[1]) for p in (r"peak: (\S+) MiB ->", r"d peak: (\S+)")
+        float(re.search(p, output)[1]) for p in (r"peak: (\S+) MiB ->", r"Measured peak: (\S+)")
     )
     assert peak < 160 < plain / 2 and "2/2" in output and "in tiles" in output
     rows = re.findall(r": (\S+) MiB, .* by (\S+)", output)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from support import needs_numpy_2
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
@@ -26,6 +27,7 @@ def test_arrays_and_predictions_stay_on_the_host(k):
     assert highest() > 64 * MIB
 
 
+@needs_numpy_2
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["graph", "xla"])
 def test_a_whole_run_fits_a_fifth_of_its_plain_evaluation(is_compiled, tmp_path):
     card = tf.config.list_physical_devices("GPU")[0]

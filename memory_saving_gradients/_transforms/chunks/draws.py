@@ -11,6 +11,7 @@ import tensorflow as tf
 from ..._tensorflow import loops
 from . import philox
 from .sizing import is_drawn_at_once
+from .spans import maximum
 
 # More runs than this are drawn in a loop.
 _UNROLLED = 16
@@ -49,9 +50,10 @@ def draw_chunk(
     _, parts = loops.loop(
         lambda index, _: index < before,
         lambda index, parts: [index + 1, loops.set_item(index, parts, runs(index[None]))],
-        [tf.constant(0), loops.reserve_list(like, before)],
+        # The XLA of TensorFlow 2.16 cannot compile a write into an empty list.
+        [tf.constant(0), loops.reserve_list(like, maximum(before, 1))],
         at_once=_UNROLLED,
     )
     return tf.raw_ops.TensorListStack(
         input_handle=parts, element_shape=[count], element_dtype=like.dtype
-    )
+    )[:before]

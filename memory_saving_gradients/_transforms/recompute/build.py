@@ -1,5 +1,7 @@
 """Carries out a schedule: copies the forward ops, and points the backward ops at the copies."""
 
+from functools import cached_property
+
 import tensorflow as tf
 
 from ..._analysis import effects
@@ -202,9 +204,16 @@ class _Rewriter:
             self._gates[tick, given] = Gate(after, self._by_data)
         return self._gates[tick, given]
 
+    @cached_property
+    def _rest(self) -> frozenset[tf.Operation]:
+        around = self._extraction.step.surroundings
+        return frozenset(around.rest if around else ())
+
     def _unread(self, start: int, tick: int) -> list[int]:
         """The loose ends between two ticks. The trace also knows what is read through fused ops."""
-        trace, stretch = self._trace, range(start + 1, tick + 1)
+        # XLA puts the updates last, so it does not help a gradient that its update reads it.
+        trace, rest = self._trace, self._rest
+        stretch = [s for s in range(start + 1, tick + 1) if s == tick or self._ops[s] not in rest]
         ends = set(loose_ends([self._ops[s] for s in stretch]))
         read = {int(trace.birth[buffer]) for s in stretch for buffer in trace.reads[s]}
         return [s for s in stretch[:-1] if self._ops[s] in ends and s not in read]

@@ -165,7 +165,7 @@ def test_a_variance_over_tiles_keeps_its_accuracy_at_a_large_mean(is_fused):
     exact = x.astype("f8").var((0, 1, 2), ddof=int(is_fused))
     with forced_chunks(3, 1, tiles=2):
         ours = variance(lambda *args: msg.gradients(*args, memory_budget="1GiB"))
-    assert any("Mean" in name for name in msg.last_plan().chunked)
+    assert any("mean" in name.lower() for name in msg.last_plan().chunked)
     assert abs(ours - exact).max() <= max(abs(variance(tf.gradients) - exact).max(), 1e-6)
 
 
