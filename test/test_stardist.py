@@ -68,15 +68,15 @@ def test_a_file_that_is_missing_or_cut_short_cannot_be_read(tmp_path, kept):
 
 @pytest.mark.slow
 def test_it_trains_under_its_limit_predicts_as_untiled_and_overwrites_nothing(tmp_path):
-    flags = "--steps=2", "--patch=32", "--device-memory=160MiB", "--output", tmp_path
+    flags = "--steps=2", "--patch=32", "--device-memory=120MiB", "--output", tmp_path
     output = documented(COMMAND, *flags, "--compare").stdout
     plain, peak = (
         float(re.search(p, output)[1]) for p in (r"peak: (\S+) MiB ->", r"Measured peak: (\S+)")
     )
-    assert peak < 160 < plain / 2 and "2/2" in output and "in tiles" in output
+    assert peak < 120 < plain / 2 and "2/2" in output and "in tiles" in output
     rows = re.findall(r": (\S+) MiB, .* by (\S+)", output)
     (ours, error), _, (untiled, _) = (map(float, row) for row in rows)
-    assert error < 1e-5 and ours < min(160, 0.8 * untiled)
+    assert error < 1e-5 and ours < min(120, 0.8 * untiled)
     assert tifffile.imread(tmp_path / "labels.tif").shape == (31, 61, 57)
     assert (tmp_path / "slice.png").read_bytes().startswith(b"\x89PNG")
 

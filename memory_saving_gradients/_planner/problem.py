@@ -162,7 +162,9 @@ class Problem:
         """
         is_in_turn = not self.is_serial and any(op.is_queued for op in self.ops)
         pieces = (op.scratch // op.pieces for op in self.ops if not op.chunks)
-        largest = max([0, *self.sizes, *pieces])
+        # With no backward pass, a result is made once and is no part of any churn.
+        once = self.results if self.forward == len(self.ops) else frozenset()
+        largest = max([0, *(n for at, n in enumerate(self.sizes) if at not in once), *pieces])
         return min(largest, _MOST_ROUNDED) // 2 if self.is_rounded and not is_in_turn else 0
 
     @cached_property
