@@ -2,6 +2,7 @@
 
 import re
 
+import keras
 import pytest
 import tensorflow as tf
 from support import PAGES, ROOT, assert_same, code_blocks, manual_commands
@@ -42,15 +43,17 @@ def test_the_python_of_a_page_runs_and_rewrites(page, names):
     assert plan is not before and plan.peak_bytes < 0.6 * plan.plain_peak_bytes
 
 
-def test_the_python_of_the_readme_gives_the_stock_gradients(names):
-    @tf.function(autograph=False)
-    def step(x, y):
-        names.update(loss=names["loss_fn"](x, y), variables=names["model"].trainable_variables)
-        stock = tf.gradients(names["loss"], names["variables"])
-        run(PAGES[0], python_blocks(PAGES[0]), names)
-        return names["grads"], stock
-
-    assert_same(*step(names["x"], names["y"]))
+@pytest.mark.usefixtures("empty_device")
+def test_the_python_of_the_readme_leaves_training_as_it_was(names):
+    model, stock = names["model"], keras.models.clone_model(names["model"])
+    stock.set_weights(model.get_weights())
+    before = msg.last_plan()
+    run(PAGES[0], python_blocks(PAGES[0]), names)
+    for own in model, stock:
+        own.compile("sgd", "mse")
+        own.train_on_batch(names["x"], names["y"])
+    assert msg.last_plan() is not before
+    assert_same(model.get_weights(), stock.get_weights())
 
 
 def test_every_block_is_python_or_a_command_that_a_test_runs():
