@@ -128,6 +128,8 @@ def train_and_predict(options: argparse.Namespace) -> None:
     draw(images[-1], labels, folder / "slice.png")
     known = len(np.unique(masks[-1][masks[-1] > 0]))
     print(f"Found {len(found['prob'])} nuclei, and the mask has {known}. Saved in {folder}.")
+    if not len(found["prob"]):
+        print("Pass more --steps. StarDist's own training takes 40,000.")
     if options.compare:
         compare(model, images[-1], device)
 
