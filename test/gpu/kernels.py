@@ -139,4 +139,10 @@ def measured_scratch(op, shapes):
         return list(copy_op(op, inputs, tf.compat.v1.get_default_graph(), "alone").outputs)
 
     made = sum(tf.size(t, tf.int64).numpy() * t.dtype.size for t in alone(*fed))
-    return max(working_memory(lambda: alone(*fed), 2) - made, 0)
+
+    def run():
+        alone(*fed)
+        # Or a temporary that is freed late counts as held before the next run, and hides its own.
+        tf.test.experimental.sync_devices()
+
+    return max(working_memory(run, 3) - made, 0)
