@@ -70,6 +70,12 @@ def _dense(gradient: Any) -> Any:
     return np.asarray(tf.convert_to_tensor(gradient) if is_sparse else gradient)
 
 
+def reseeded(step: Callable[..., Any], *args: Any) -> Any:
+    """Restarts the stateful dropout ops first, so that two steps draw the same."""
+    tf.random.set_seed(0)
+    return step(*args)
+
+
 def same_state(variables: Sequence[Any]) -> Callable[[], None]:
     """Returns a function that puts the variables back, so that two steps draw the same dropout."""
     values = [np.array(variable.numpy()) for variable in variables]

@@ -106,11 +106,7 @@ def _taped(model: Any, inputs: dict[str, Any], options: dict[str, Any] | None) -
             loss = tf.reduce_mean(model(inputs, training=True).loss)
         return tape.gradient(loss, model.trainable_variables)
 
-    def run() -> Any:
-        tf.random.set_seed(0)  # It restarts the stateful dropout ops.
-        return step(inputs)
-
-    return run
+    return partial(measure.reseeded, step, inputs)
 
 
 def _tokens(*shape: int) -> tf.Tensor:

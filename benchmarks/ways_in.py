@@ -72,11 +72,7 @@ def _seeded_step(model: Any, tape_class: Any, tokens: tf.Tensor) -> Callable[[],
             loss = models.cross_entropy(tokens, model(tokens, training=True).logits)
         return recorder.gradient(loss, model.trainable_variables)
 
-    def run() -> Any:
-        tf.random.set_seed(0)  # It restarts the stateful dropout ops.
-        return step(tokens)
-
-    return run
+    return partial(measure.reseeded, step, tokens)
 
 
 def regions(rounds: int) -> Iterator[Row]:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from .._analysis import effects
 from .._analysis.buffers import key
+from .._analysis.contents import COLLECTION
 from .._analysis.step import inputs_first
 from .._tensorflow import concrete, control_flow, formulas, functions, graphs, op_types
 from . import inline
@@ -51,7 +52,7 @@ def _running(body: tf.Graph, results: Sequence[tf.Tensor]) -> list[tf.Operation]
 
 def _is_straight(body: tf.Graph, ops: Sequence[tf.Operation]) -> bool:
     """A loop, a branch, a region or a mark is known by its own graph, and so stays in its call."""
-    is_marked = any(getattr(t, "graph", None) is body for t in body.get_collection("checkpoints"))
+    is_marked = any(getattr(t, "graph", None) is body for t in body.get_collection(COLLECTION))
     inner = [inline.body_of(op) for op in ops if inline.is_inlinable(op)]
     return (
         not (is_marked or regions_of(body))
