@@ -132,10 +132,6 @@ def audited(name: str, policy: str, is_compiled: bool) -> Row:
     return row | {"plan over peak": ", ".join(f"{ratio:.2f}" for ratio in row["plan over peak"])}
 
 
-def _in_use() -> int:
-    return int(tf.config.experimental.get_memory_info(_card())["current"])
-
-
 def _trained(work: models.Workload, **options: Any) -> tuple[int, msg.Plan, bool]:
     """The worst of three peaks, the plan, and whether it warned of its floor."""
     with warnings.catch_warnings(record=True) as said, msg.patch(**options):
@@ -144,12 +140,12 @@ def _trained(work: models.Workload, **options: Any) -> tuple[int, msg.Plan, bool
         work.model.make_train_function()
         batch = [(work.inputs, work.labels)]
         gc.collect()
-        before = _in_use()
+        before = measure.in_use()
         peak = measure.working_memory(lambda: work.model.train_function(batch))
     assert not [warning for warning in said if "failed on" in str(warning.message)]
     plan = msg.last_plan()
     assert plan
-    peak += max(_in_use() - max(before, plan.resident_bytes), 0)
+    peak += max(measure.in_use() - max(before, plan.resident_bytes), 0)
     return peak, plan, any("floor" in str(warning.message) for warning in said)
 
 

@@ -20,6 +20,10 @@ device = cache(counting.reserve)
 """The device to measure, made ready on the first call."""
 
 
+def in_use() -> int:
+    return int(tf.config.experimental.get_memory_info(device())["current"])
+
+
 def peak_of(step: Callable[[], Any]) -> int:
     """The most that one step holds, beyond what was held before it."""
     peak = counting.meter(device())

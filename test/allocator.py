@@ -4,11 +4,7 @@ import os
 
 import tensorflow as tf
 
-from benchmarks.measure import device, peak_of
-
-
-def in_use():
-    return tf.config.experimental.get_memory_info(device())["current"]
+from benchmarks.measure import device, in_use, peak_of
 
 
 def untouched(size):

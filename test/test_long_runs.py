@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
-from allocator import in_use
 from support import chain, compare, data, loss_of, weights
 
 import memory_saving_gradients as msg
+from benchmarks.measure import in_use
 
 
 def held():

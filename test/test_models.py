@@ -131,5 +131,5 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_architectures_save_without_hints(name):
     build, saves = OTHERS[name]
-    work, is_convolutional = build(), name not in ("masked transformer", "unrolled LSTM")
-    check_workload(work, saves=saves, exact=is_convolutional and (lambda: in_float64(work)))
+    work, is_inexact = build(), name in ("VGG", "nested U-Net")
+    check_workload(work, saves=saves, exact=is_inexact and (lambda: in_float64(work)))

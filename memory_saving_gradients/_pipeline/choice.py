@@ -99,7 +99,7 @@ class Chooser:
 
     def need(self, limit: Limit, candidate: Candidate[Change]) -> float:
         problem = candidate.offer.problem
-        spread = candidate.spread * (problem.is_rounded and not problem.is_serial)
+        spread = candidate.spread * problem.rounds_each_block
         chunk = 0 if problem.is_serial else candidate.largest_chunk
         return limit.need(candidate.peak, spread, self.has_lists, chunk)
 

@@ -75,7 +75,7 @@ def describe(
         is_checked=bool(reading.options.checked and reading.options.checked.peak),
         is_at_floor=not choice.has_room,
         is_below_floor=advice.is_below_floor,
-        spread=trace.spread * (choice.is_ordered and problem.is_rounded and not problem.is_serial),
+        spread=trace.spread * (choice.is_ordered and problem.rounds_each_block),
         has_lists=chooser.has_lists,
         launches=len(trace.ticks)
         + sum(len(op.members) * op.chunks.length // rows for op, rows in choice.rows.items()),

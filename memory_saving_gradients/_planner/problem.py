@@ -107,6 +107,11 @@ class Problem:
     is_rounded: bool = True
     """Whether space is lost between buffers: to rounding, or in a compiler's packing."""
 
+    @property
+    def rounds_each_block(self) -> bool:
+        """Whether an allocator hands out the buffers one by one, each perhaps too large."""
+        return self.is_rounded and not self.is_serial
+
     @cached_property
     def producer(self) -> list[int]:
         producer = [0] * len(self.sizes)

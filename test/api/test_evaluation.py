@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from allocator import in_use, working_memory
+from allocator import working_memory
 from support import assert_same, needs_numpy_2, script
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, peak_of
+from benchmarks.measure import MIB, in_use, peak_of
 
 ROWS, WIDTH, HIDDEN = 4096, 16, 2048
 X = tf.random.stateless_normal((ROWS, WIDTH), (1, 2))

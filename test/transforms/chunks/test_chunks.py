@@ -7,12 +7,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import in_use, least_memory, working_memory
+from allocator import least_memory, working_memory
 from support import assert_same, check, check_workload, loss_of, plan_of, script
 
 import memory_saving_gradients as msg
 from benchmarks import models
-from benchmarks.measure import MIB
+from benchmarks.measure import MIB, in_use
 
 LENGTH, WORDS = 1024, 8192
 

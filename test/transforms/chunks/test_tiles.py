@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from allocator import fill_holes, in_use, working_memory
+from allocator import held_by, working_memory
 from support import assert_same, check, forced_chunks, in_float64
 
 import memory_saving_gradients as msg
@@ -58,10 +58,8 @@ def test_a_budget_below_a_few_whole_images_is_met():
     work = models.Workload(network(), *map(tf.constant, batch()))
     stock = gradient_step(work, work.loss, tf.gradients)
     ours = gradient_step(work, work.loss, partial(msg.gradients, memory_budget=3 * IMAGE))
-    _fillers, before = fill_holes(), in_use()
-    ours()
     # As in stock, the gradient of the loss's mean is folded. It has one channel.
-    assert in_use() - before < 2 * IMAGE / WIDTH, "Some tile has become a constant."
+    assert held_by(ours) < 2 * IMAGE / WIDTH, "Some tile has become a constant."
     assert_as_exact(ours(), stock(), work.model, *batch())
     assert is_tiled() and working_memory(ours, 5) <= min(3 * IMAGE, working_memory(stock, 1) / 3)
 
