@@ -35,6 +35,10 @@ SOURCES = _family(
 VIEWS = _family(
     "Bitcast EnsureShape ExpandDims Identity PreventGradient Reshape Squeeze StopGradient"
 )
+# Grappler moves a cast across these, to have them work on the narrower type.
+CROSSED_BY_CASTS = VIEWS | _family(
+    "BatchToSpaceND DepthToSpace ReverseV2 Roll SpaceToBatchND SpaceToDepth Transpose"
+)
 # Views when the output has as many elements as the input, as in the gradient of a broadcast
 # that turned out not to be one.
 MAYBE_VIEWS = _family("BroadcastTo Mean Sum Tile")

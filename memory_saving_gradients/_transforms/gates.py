@@ -51,6 +51,20 @@ def hold_in_place(copy: tf.Operation, edits: Edits) -> None:
         edits.shield(copy)
 
 
+def hold_wide(kept: tf.Tensor, edits: Edits) -> None:
+    """Grappler would move the cast that widened a kept tensor behind a gate or a view.
+
+    The narrow tensor would then be kept as well, and be cast a second time.
+    """
+    op = kept.op
+    while op.type in op_types.CROSSED_BY_CASTS:
+        op = op.inputs[0].op
+    # A Session may have run the cast already, and then it cannot be changed.
+    is_open = op.type == "Cast" and op.graph.building_function
+    if is_open and op.inputs[0].dtype.size < op.outputs[0].dtype.size:
+        edits.shield(op)
+
+
 class Gate:
     """Opens when the given ops have run, or the given tensors exist."""
 

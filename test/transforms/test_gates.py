@@ -62,3 +62,26 @@ def test_a_cast_to_half_precision_is_not_moved_ahead_of_its_gate(is_by_hand):
     _, peak = compare(stock, ours, saves=1.25)
     # Each block's input is kept, and would be there in half precision besides.
     assert peak < 1.3 * 24 * x.numpy().nbytes
+
+
+@pytest.mark.parametrize("is_by_hand", [False, True], ids=["planned", "regions"])
+@pytest.mark.parametrize("arrange", [tf.identity, tf.transpose], ids=["as it is", "transposed"])
+def test_a_widened_checkpoint_is_not_kept_narrow_as_well(is_by_hand, arrange):
+    def step(x, gradients=tf.gradients, wrap=lambda block: block):
+        h = x
+        for _ in range(24):
+            wide = arrange(tf.cast(tf.cast(h, tf.float32), tf.float64))
+            h = wide * wrap(lambda h: tf.cos(tf.sin(tf.sin(h))))(wide)
+        return gradients(loss_of(h), x)
+
+    x = tf.constant(data(2**13), tf.float64)
+    marked = {
+        "gradients": functools.partial(msg.gradients, checkpoints="collection"),
+        "wrap": lambda block: lambda h: block(msg.mark(h)),
+    }
+    way = {"wrap": msg.checkpoint} if is_by_hand else marked
+    stock, ours = (tf.function(functools.partial(step, x, **w), autograph=False) for w in ({}, way))
+    _, peak = compare(stock, ours, saves=1.25)
+    # The product's gradient reads the block's result, which is outside a region.
+    # The narrow tensors would add a half.
+    assert peak < (1.35 + is_by_hand) * 24 * x.numpy().nbytes

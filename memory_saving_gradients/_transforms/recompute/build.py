@@ -15,7 +15,7 @@ from ..._planner.ordering import Schedule
 from ..._tensorflow import formulas, graphs, op_types
 from ..copies import copy_op
 from ..edits import Edits
-from ..gates import SCOPE, Gate, end_of, hold_in_place, loose_ends
+from ..gates import SCOPE, Gate, end_of, hold_in_place, hold_wide, loose_ends
 from ..pooling import pool_again
 
 
@@ -75,6 +75,8 @@ class _Rewriter:
             self._ops.append(op)
         self._order()
         self._free_constants()
+        if not self._by_data:
+            self._hold_kept_casts()
         return self._ops
 
     def _redirect(self, op: tf.Operation, inputs: list[tf.Tensor]) -> None:
@@ -103,6 +105,12 @@ class _Rewriter:
             if op.type == "Const":
                 for awaited in filter(effects.may_be_regrouped, op.control_inputs):
                     self._edits.release(awaited, op)
+
+    def _hold_kept_casts(self) -> None:
+        trace, forward = self._trace, self._trace.problem.forward
+        for buffer in {buffer for reads in trace.reads[forward:] for buffer in reads}:
+            if trace.birth[buffer] < forward:
+                hold_wide(self._buffers[buffer], self._edits)
 
     def _may_spread(self, op: tf.Operation) -> bool:
         """Whether Grappler could make `(x * column) * row` into `x * (column * row)`.

@@ -19,7 +19,7 @@ from ..._tensorflow.differentiation import Request
 from ..copies import copy_op, dummy
 from ..edits import Edits
 from ..fallback import surviving
-from ..gates import SCOPE, Gate, hold_in_place, loose_ends
+from ..gates import SCOPE, Gate, hold_in_place, hold_wide, loose_ends
 from ..pooling import pool_again
 from .marks import Region, regions_of
 
@@ -225,6 +225,8 @@ class _BackwardPass:
                     if effects.is_differentiable(tensor) and tensor.op.type != "Const"
                 ]
                 copy = gate.copy(op, inputs, large[:1], op.name)
+                if large and not gate.by_data:
+                    hold_wide(inputs[large[0]], Edits())
             if not gate.by_data:
                 hold_in_place(copy, Edits())
             if op.type == "IdentityN" and self._graph is not self._forward:
