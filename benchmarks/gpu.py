@@ -90,7 +90,8 @@ def audit(_: int) -> Iterator[Row]:
 
     Each model runs plainly, with half its plain peak as a budget in bytes, and with that much
     `device_memory` beside what it holds. "floor" is a limit that was warned of. What a step leaves
-    allocated beyond its plan's account, such as constants, counts towards its peak.
+    allocated beyond its plan's account, such as constants, counts towards its peak. Where a
+    measured step led to a leaner plan, that last plan is set against the worst peak of all.
     """
     return apart.each(partial(_audit, False), varied.TUNED | varied.UNSEEN, 0)
 

@@ -72,6 +72,16 @@ def test_limits_hold_where_grappler_turns_the_layout(name):
     assert row["peak over memory_budget"] <= 1 and row["peak over device_memory"] <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.mock(TF_GPU_ALLOCATOR="cuda_malloc_async")
+def test_a_plan_counts_the_broadcasts_that_a_turn_of_chunks_starts_with():
+    work = models.by_name("resnet-20x1024")
+    ways = tf.gradients, partial(msg.gradients, memory_budget=0.15)
+    steps = (gpu.gradient_step(work, work.loss, gradients) for gradients in ways)
+    _, peak = compare(*steps, 1 / 0.15, tolerance=TOLERANCE, is_budget=True)
+    assert msg.last_plan().peak_bytes == pytest.approx(peak, rel=0.075)
+
+
 def dense_stack(width, rows):
     layers = [keras.layers.Dense(width, "tanh") for _ in range(10)]
     model = keras.Sequential([keras.Input((width,)), *layers])

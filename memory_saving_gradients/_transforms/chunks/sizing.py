@@ -20,7 +20,8 @@ from .halos import Halos
 from .regions import Loop
 
 # A CPU runs the body's ops side by side, which may add this many of its largest tensors.
-# A GPU runs them in turn but breadth first, which adds one.
+# A GPU runs them in turn. There one is added, for Grappler's copy in another layout, or for the
+# hole that the largest needs: without it, tiles of 2 GiB found none on a 12 GiB card.
 _LAGGING = 2
 # A product packs its whole operand anew for each chunk. On a CPU that took this many plain reads.
 _PACKING = 4
@@ -38,7 +39,10 @@ def measure(
     """With the fewest rows that keep the device busy. Also its seconds, without the turns."""
     shapes, device = rules.sizes.planned, loop.splits[-1].op.device
     halos = Halos(loop, rules, is_compiled) if loop.has_windows else None
-    own = _Tally(loop, shapes, price, is_compiled, halos, lambda *_: 1)
+    # Tiles' ops wait for each other, and XLA has an order of its own.
+    is_queued = costs.is_gpu(device) and not (halos or is_compiled)
+    in_order = _breadth_first(loop) if is_queued else loop
+    own = _Tally(in_order, shapes, price, is_compiled, halos, lambda *_: 1)
     joins = [split.op.outputs[at] for split, at in loop.exits if split.outputs[at]]
     joined, sums = sum(map(shapes.bytes, joins)), own.sums
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
@@ -57,6 +61,20 @@ def measure(
     lists = 0 if is_compiled else len(listed)
     chunks = Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK)
     return replace(chunks, overlap=halos.rows if halos else 0), work
+
+
+def _breadth_first(loop: Loop) -> Loop:
+    """A GPU's ops are launched from one queue, which each joins as soon as its inputs are there.
+
+    So a broadcast that reads nothing large runs when the turn starts, however late it is needed.
+    A draw keeps its place, since it is counted for the whole turn already.
+    """
+    depths: dict[tf.Operation, int] = {}
+    for split in loop.splits:
+        op = split.op
+        before = depths if op.type in op_types.DRAWS else [t.op for t in operands(op)]
+        depths[op] = 1 + max((depths.get(other, 0) for other in before), default=0)
+    return replace(loop, splits=sorted(loop.splits, key=lambda split: depths[split.op]))
 
 
 class _Tally:
