@@ -142,7 +142,10 @@ _PROGRAMS: dict[str, tuple[Program, float]] = {
     "StarDist training": (stardist_training, 0.22),
     "StarDist prediction": (partial(stardist_prediction, (48, 64, 64), 1), 0.8),
     "StarDist prediction at grid 2": (partial(stardist_prediction, (48, 256, 128), 2), 0.4),
-    "StarDist prediction, long": (partial(stardist_prediction, (32, 4096, 64), 2), 0.3),
+    "StarDist prediction of a long volume": (
+        partial(stardist_prediction, (32, 4096, 64), 2),
+        0.275,
+    ),
     "DeepXDE": (deepxde, 0.1),
     "Whisper": (whisper, 0.15),
     "T5": (t5, 0.25),
