@@ -152,7 +152,8 @@ def test_the_largest_batch_trains_under_a_cap_and_a_third_more_does_not():
             step = tf.function(lambda x: msg.gradients(loss(x), ws, **options))
             for rows in (size, size * 4 // 3):
                 try:
-                    step(tf.constant(data(rows)))
+                    # A constant may stay in NumPy's memory, which the cap does not count.
+                    step(tf.random.stateless_normal((rows, WIDTH), (0, 0)))
                     print(size)
                 except tf.errors.ResourceExhaustedError:
                     print("exhausted")
