@@ -103,10 +103,20 @@ class Buffers:
         )
 
     def _list_bytes(self, items: tf.Tensor) -> int:
-        """A list is as large as the tensor that it is split from, or stacked into."""
+        """A list is as large as the tensor that it is split from, or stacked into.
+
+        One that is made like another is as large as that, once it is filled.
+        """
         if items.op.type == "TensorListFromTensor":
             return self._shapes.bytes(items.op.inputs[0])
-        readers = items.consumers() if items.op.type in op_types.LOOPS else []
+        if items.op.type == "ZerosLike":
+            return self.sizes.get(key(self.base(items.op.inputs[0])), 0)
+        if items.op.type not in op_types.LOOPS:
+            return 0
+        start = items.op.inputs[items.value_index].op
+        if start.type == "TensorListReserve" and start.inputs[1].op.type == "TensorListLength":
+            return self.sizes.get(key(self.base(start.inputs[1].op.inputs[0])), 0)
+        readers = items.consumers()
         for reader in readers:
             if reader.type == "TensorListStack" and reader in self._shapes:
                 return self._shapes.bytes(reader.outputs[0])

@@ -18,6 +18,7 @@ from .._transforms.calls import opened_calls
 from .._transforms.fallback import surviving
 from .._transforms.loops.hook import noting_pairs
 from .._transforms.loops.offers import keeping
+from .._transforms.loops.rows import drop_unwanted
 from .whole_step import Call, rewrite_inner_calls, take
 
 logger = logging.getLogger("memory_saving_gradients")
@@ -54,7 +55,7 @@ def differentiate(
     hints = resolve_hints(graph, options.shape_hints)
 
     rewrite_inner_calls(graph, symbolic)
-    first_new = graphs.next_creation_index(graph)
+    first_new, count = graphs.next_creation_index(graph), graphs.operation_count(graph)
     with graph.as_default(), tf.name_scope("gradients_seed"):
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
     _thread.depth += 1
@@ -67,6 +68,7 @@ def differentiate(
 
     # Calls that cannot be closed again may have broken the graph, so that failure is raised.
     with contextlib.ExitStack() as stack, surviving(graph), progress.showing():
+        drop_unwanted(graph.get_operations()[count:], tensors_in(gradients, graph))
         stack.enter_context(opened_calls(call))
         is_compiled = control_flow.compiled_by_xla(graph)
         take(Call(call, selection.of(call.checkpoints), hints, options, is_compiled))

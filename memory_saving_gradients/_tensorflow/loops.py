@@ -19,8 +19,8 @@ from tensorflow.python.ops import (
 from . import graphs, op_types
 from .control_flow import differentiated_bodies
 
-# Gets the forward op, its outputs' gradients, and a function that builds its stock gradient.
-GradientHook = Callable[[tf.Operation, Sequence[Any], Callable[[], Any]], Any]
+# Gets the forward op, its outputs' gradients, and its stock gradient as a function of those.
+GradientHook = Callable[[tf.Operation, Sequence[Any], Callable[..., Any]], Any]
 
 _OWN_OUTPUTS = "_memory_saving_outputs"
 
@@ -31,7 +31,7 @@ def surround_gradients(hook: GradientHook) -> None:
 
     def surrounded(stock: Callable[..., Any], op: Any, *seeds: Any) -> Any:
         # A tape passes a stand-in for the op.
-        return hook(op.outputs[0].op, seeds, lambda: stock(op, *seeds))
+        return hook(op.outputs[0].op, seeds, functools.partial(stock, op))
 
     for op_type in op_types.LOOPS | op_types.BRANCHES:
         entry = ops._gradient_registry._registry[op_type]
@@ -42,11 +42,11 @@ def skip_unseeded_lists(loop: tf.Operation, seeds: Sequence[Any]) -> None:
     """A loop's second gradient would carry zeros as large as all that was kept for its first."""
     if not graphs.has_attribute(loop, _OWN_OUTPUTS):
         graphs.set_attribute(loop, _OWN_OUTPUTS, len(loop.outputs))
-    elif all(map(_is_zero, seeds[loop.get_attr(_OWN_OUTPUTS) :])):
+    elif all(map(is_zero, seeds[loop.get_attr(_OWN_OUTPUTS) :])):
         graphs.set_attribute(loop, "_num_original_outputs", loop.get_attr(_OWN_OUTPUTS))
 
 
-def _is_zero(seed: Any) -> bool:
+def is_zero(seed: Any) -> bool:
     if not tf.is_symbolic_tensor(seed):
         return seed is None
     if seed.op.type == "ZerosLike":
@@ -177,6 +177,17 @@ def branch(
 
 def reserve_list(like: tf.Tensor, size: Any) -> tf.Tensor:
     return list_ops.tensor_list_reserve(like.shape, size, like.dtype)
+
+
+def unset_like(items: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A list as long, whose items take no memory. Sums and stacks read them as zeros."""
+    shape = list_ops.tensor_list_element_shape(items, tf.int32)
+    length = list_ops.tensor_list_length(items)
+    unset = tf.raw_ops.TensorListReserve(
+        element_shape=shape, num_elements=length, element_dtype=dtype
+    )
+    graphs.copy_handle_data(items, unset)
+    return unset
 
 
 def empty_list(like: tf.Tensor, most: tf.Tensor) -> tf.Tensor:

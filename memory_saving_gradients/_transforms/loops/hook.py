@@ -12,7 +12,7 @@ from ..._analysis.shapes import Shapes
 from ..._tensorflow import formulas, graphs, loops, op_types
 from ..._tensorflow.control_flow import differentiated_bodies, enclosing_function
 from ..fallback import surviving
-from . import openings
+from . import openings, rows
 from .backward import open_pair
 from .pairs import READS, IsKept, Pair, is_like
 
@@ -50,21 +50,22 @@ def noting_pairs(graph: tf.Graph, is_kept: IsKept | None) -> Iterator[None]:
         _thread.planned, _thread.is_kept, _thread.depth = outer
 
 
-def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[[], Any]) -> Any:
+def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[..., Any]) -> Any:
     if graphs.has_attribute(op, READS):
         # Its own gradient will read its iterations as they are.
         graphs.set_attribute(op, READS, [-1] * len(op.inputs))
     is_always = graphs.has_attribute(op, ALWAYS)
     if not (is_always or _thread.planned):
-        return stock()
+        return stock(*seeds)
     graph = tf.compat.v1.get_default_graph()
     start = graphs.operation_count(graph)
     differentiated_bodies(op)  # TensorFlow would not keep those that it builds for a copied op.
     if op.type in op_types.LOOPS:
         loops.skip_unseeded_lists(op, seeds)
+        seeds = [rows.lean_seed(op, index, seed) for index, seed in enumerate(seeds)]
     _thread.depth += 1
     try:
-        gradients = stock()
+        gradients = stock(*seeds)
     finally:
         _thread.depth -= 1
     if is_always and op.get_attr(ALWAYS):
