@@ -50,5 +50,7 @@ def test_compiling_for_an_h100_without_its_compiler_names_the_extra():
 def test_the_mock_gpu_runs_a_suite_and_counts_its_launches(tmp_path):
     start = "python test/mock_gpu/driver.py"
     documented(start, "--output", tmp_path, fresh=True, BENCHMARK_MODELS="resnet-8x256")
-    plain, default, *_ = json.loads((tmp_path / "gpu.json").read_text())
-    assert default["MiB"] < 0.8 * plain["MiB"] and default["launches"] > plain["launches"]
+    plain, default, _, peer, *_ = json.loads((tmp_path / "gpu.json").read_text())
+    assert default["MiB"] < 0.8 * plain["MiB"]
+    # Grappler can save as many launches in our step as its few copies add.
+    assert 0 < plain["launches"] < peer["launches"] > default["launches"] > 0
