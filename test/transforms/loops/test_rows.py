@@ -51,13 +51,10 @@ def traced(way, loss, wants_rows, w, spec=None):
     return tf.function(step, spec and [spec], autograph=False)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize(
-    ("way", "wants_rows", "budget"),
-    [
-        (by_gradients, False, 12 * MIB),
-        pytest.param(by_tape, True, 14 * MIB, marks=pytest.mark.slow),
-    ],
+    ("way", "wants_rows", "budget"), [(by_gradients, False, 12 * MIB), (by_tape, True, 14 * MIB)]
 )
 def test_a_bidirectional_layer_keeps_a_budget_near_its_floor(way, wants_rows, budget):
     layer = keras.layers.Bidirectional(keras.layers.GRU(96, dropout=0.1, recurrent_dropout=0.1))
