@@ -133,6 +133,6 @@ OTHERS = {
 def test_other_architectures_save_without_hints(name):
     build, saves = OTHERS[name]
     keras.utils.set_random_seed(0)
-    # Their longest sums are so inexact in float32 that two stock runs differ by the tolerance.
+    # Stock's longest sums in these are further from float64 than the tolerance.
     work, is_inexact = build(), name in ("VGG", "U-Net", "nested U-Net")
     check_workload(work, saves=saves, exact=is_inexact and (lambda: in_float64(work)))
