@@ -84,6 +84,13 @@ def _long_loop(program, f):
     ]
 
 
+def _scan(program, f):
+    """On the stock side it is the long loop."""
+    if program.wrap is not msg.checkpoint:
+        return _long_loop(program, f)
+    return lambda h: msg.scan(lambda h, _: (h + f(h) / 8, None), h, tf.zeros(program.turns))[0]
+
+
 def _is_finite(h):
     return tf.reduce_sum(h) < np.inf
 
@@ -107,6 +114,7 @@ WRAPPERS = {
     "twice": _twice,
     "loop": _loop,
     "long loop": _long_loop,
+    "scan": _scan,
     "cond": lambda p, f: lambda h: tf.cond(_is_finite(h), lambda: f(h), lambda: h @ p.w),
     "else": lambda p, f: lambda h: tf.cond(~_is_finite(h), lambda: tf.sin(h @ p.w), lambda: f(h)),
     "case": lambda p, f: (

@@ -1,8 +1,6 @@
 """Sizes and times inside the bodies of loops, conditionals and calls."""
 
-import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -10,11 +8,10 @@ from .._tensorflow import graphs, op_types
 from . import contents, costs, effects
 from .contents import bodies_of
 from .shapes import Shapes
+from .spacing import SPACING, marked
 from .trips import trips
 
-# Attributes that opening a loop leaves: on a write to a list, its spacing, and on a stock list or
-# optional, that nothing reads it any more.
-SPACING = "_memory_saving_spacing"
+# An attribute that opening a loop leaves on a stock list or optional: nothing reads it any more.
 UNREAD = "_memory_saving_unread"
 
 # On an op in a nested function that was opened before the planner could see it.
@@ -24,34 +21,12 @@ EARLY = "_memory_saving_early"
 _AT_ONCE = 3
 
 
-class Spacing(NamedTuple):
-    """Which iterations start a segment, and so have their carry kept."""
-
-    span: float = 1
-    """Every so many."""
-    density: float = 0
-    """Or else, where there is no bound, `density * sqrt(n)` of the first n.
-
-    The segments then grow as they go. That takes 1.41x the memory of a known length, and unlike
-    online checkpointing (Stumm and Walther, 2010) never replays an iteration twice.
-    """
-
-    def kept(self, count: int) -> int:
-        return math.ceil(self.density * math.sqrt(count) if self.density else count / self.span)
-
-    def longest(self, count: int) -> int:
-        return math.ceil(2 * math.sqrt(count) / self.density if self.density else self.span)
-
-
-EACH = Spacing()
-
-
-def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes) -> int:
+def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes, as_stock: bool = False) -> int:
     """What keeping these tensors of a body costs, with the lists of the loops that make any."""
     bases = {(t.op, t.value_index): t for t in map(effects.viewed, tensors)}.values()
     own = [t for t in bases if t.op.type not in ("Const", "ReadVariableOp")]
     nested = {t.op for t in own if t.dtype == tf.variant and t.op.type in contents.OPAQUE}
-    return sum(map(shapes.bytes, own)) + sum(hidden_bytes(op, shapes) for op in nested)
+    return sum(map(shapes.bytes, own)) + sum(hidden_bytes(op, shapes, as_stock) for op in nested)
 
 
 def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> int:
@@ -62,16 +37,28 @@ def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> in
         kept = [
             inner_op.inputs[-1]
             for inner_op in ops
-            if inner_op.type in ("TensorListPushBack", "OptionalFromValue")
+            if inner_op.type in op_types.STORES
             and (as_stock or not graphs.has_attribute(inner_op, UNREAD))
         ]
-        size = count * distinct_bytes(kept, inner)
+        size = count * distinct_bytes(kept, inner, as_stock)
         if op.type in op_types.CALLS:
             size = sum(hidden_bytes(o, inner, as_stock) for o in ops if o.type in contents.OPAQUE)
-        for write in (o for o in ops if graphs.has_attribute(o, SPACING) and not as_stock):
-            size += Spacing(*write.get_attr(SPACING)).kept(count) * inner.bytes(write.inputs[2])
+        for write in (o for o in ops if o.type == "TensorListSetItem" and not as_stock):
+            if spacing := marked(write, SPACING):
+                size += spacing.kept(count) * inner.bytes(write.inputs[2])
         sizes.append(size)
     return max(sizes, default=0)
+
+
+def spared_early(op: tf.Operation, shapes: Shapes) -> int:
+    """What it no longer keeps, as it or an op inside it was opened before the planner saw it."""
+    if graphs.has_attribute(op, EARLY):
+        return hidden_bytes(op, shapes, as_stock=True) - hidden_bytes(op, shapes)
+    sizes = [
+        sum(spared_early(o, shapes.inside(op, body)) for o in contents.opaque_in(body))
+        for body in bodies_of(op)
+    ]
+    return trips(op, shapes) * max(sizes, default=0)
 
 
 def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
@@ -91,8 +78,7 @@ def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
 def _is_stored(op: tf.Operation) -> bool:
     readers = (reader for tensor in op.outputs for reader in tensor.consumers())
     return any(
-        reader.type in ("TensorListPushBack", "OptionalFromValue")
-        and not graphs.has_attribute(reader, UNREAD)
+        reader.type in op_types.STORES and not graphs.has_attribute(reader, UNREAD)
         for reader in readers
     )
 

@@ -103,25 +103,36 @@ class Buffers:
         )
 
     def _list_bytes(self, items: tf.Tensor) -> int:
-        """A list is as large as the tensor that it is split from, or stacked into.
+        """One that is made like another is as large as that, once it is filled."""
+        if (other := _made_like(items)) is not None:
+            return self.sizes.get(key(self.base(other)), 0)
+        return _rows_bytes(*self._shapes.real_tensor(items))
 
-        One that is made like another is as large as that, once it is filled.
-        """
-        if items.op.type == "TensorListFromTensor":
-            return self._shapes.bytes(items.op.inputs[0])
-        if items.op.type == "ZerosLike":
-            return self.sizes.get(key(self.base(items.op.inputs[0])), 0)
-        if items.op.type not in op_types.LOOPS:
-            return 0
-        start = items.op.inputs[items.value_index].op
-        if start.type == "TensorListReserve" and start.inputs[1].op.type == "TensorListLength":
-            return self.sizes.get(key(self.base(start.inputs[1].op.inputs[0])), 0)
-        readers = items.consumers()
-        for reader in readers:
-            if reader.type == "TensorListStack" and reader in self._shapes:
-                return self._shapes.bytes(reader.outputs[0])
-            readers += reader.outputs[0].consumers() if reader.type == "Identity" else []
+
+def _made_like(items: tf.Tensor) -> tf.Tensor | None:
+    op = items.op
+    if op.type in op_types.LOOPS and (start := op.inputs[items.value_index].op).inputs:
+        length = start.inputs[-1].op
+        is_unset = (start.type, length.type) == ("TensorListReserve", "TensorListLength")
+        return length.inputs[0] if is_unset else None
+    return op.inputs[0] if op.type == "ZerosLike" else None
+
+
+def _rows_bytes(items: tf.Tensor, shapes: Shapes) -> int:
+    """A list is as large as the tensor that it is split from, or stacked into."""
+    op = items.op
+    if op.type == "TensorListFromTensor":
+        return shapes.bytes(op.inputs[0])
+    if op.type not in op_types.LOOPS:
         return 0
+    if contents.is_invariant(contents.bodies_of(op)[0], items.value_index):
+        return _rows_bytes(contents.passed_on(op.inputs[items.value_index]), shapes)
+    readers = items.consumers()
+    for reader in readers:
+        if reader.type == "TensorListStack" and reader in shapes:
+            return shapes.bytes(reader.outputs[0])
+        readers += reader.outputs[0].consumers() if reader.type == "Identity" else []
+    return 0
 
 
 def _threshold(sizes: Iterable[int]) -> int:

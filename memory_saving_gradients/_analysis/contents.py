@@ -27,6 +27,10 @@ def bodies_of(op: tf.Operation) -> list[tf.Graph]:
     return [functions.function_graph(op.graph, name) for name in names]
 
 
+def opaque_in(body: tf.Graph) -> list[tf.Operation]:
+    return [op for op in body.get_operations() if op.type in OPAQUE]
+
+
 def is_invariant(body: tf.Graph, index: int) -> bool:
     tensor = body.inputs[index]
     return tensor.dtype == tf.resource or passed_on(body.outputs[index]) is tensor

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 import tensorflow as tf
 
 from .. import _settings
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
-from .._tensorflow import cards, control_flow, graphs, op_types
+from .._tensorflow import cards, control_flow, op_types
 from ..policies import CheckpointPolicy
 from . import bodies, comparisons, costs, effects, recomputable
 from .buffers import Buffers, Key, key
@@ -21,6 +22,7 @@ from .layouts import Layouts
 from .scratch import scratch_bytes
 from .shapes import Shapes
 from .step import Merged, Step
+from .trips import note_replayed
 from .verdicts import ask_policy, conflict
 
 # Factors on an op's price. They exceed the spread of real costs, so a preference decides.
@@ -87,11 +89,9 @@ class Extraction:
 def spared_bytes(extraction: Extraction) -> int:
     """What the plain step would keep and this graph does not, as in nested functions' loops."""
     around = extraction.step.surroundings
-    return (around.spared if around else 0) + sum(
-        bodies.hidden_bytes(op, extraction.shapes, as_stock=True) - size
-        for op, size in extraction.hidden.items()
-        if graphs.has_attribute(op, bodies.EARLY)
-    )
+    opaque = extraction.shapes.opaque_ops(extraction.step.forward)
+    own = sum(starmap(bodies.spared_early, opaque))
+    return own + (around.spared if around else 0)
 
 
 class Reading:
@@ -102,7 +102,12 @@ class Reading:
         least = _settings.values["MIN_CHECKPOINT_NODE_SIZE"]
         self._least_elements = least if selection.is_automatic else 0
         self._inside = kinds_inside(step.shadows.stand_ins.get(op, op) for op in step.forward)
-        self._hidden = {op: bodies.hidden_bytes(op, shapes) for op in self._inside}
+        self._hidden = Counter[tf.Operation]()
+        opaque = list(shapes.opaque_ops(step.forward))
+        for op, there in opaque:
+            note_replayed(op, there)
+        for op, there in opaque:
+            self._hidden[op] += bodies.hidden_bytes(op, there)
         self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
         self._weights = {op.inputs[0].op for op in asked if op.type in op_types.READS}

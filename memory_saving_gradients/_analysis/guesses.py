@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from .._tensorflow import op_types
-from .contents import OPAQUE, bodies_of
+from .contents import OPAQUE, bodies_of, opaque_in
 from .recomputable import shape_arithmetic
 from .shapes import Shapes
 from .step import Step
@@ -59,6 +59,5 @@ def _is_unbounded(op: tf.Operation, shapes: Shapes) -> bool:
     return any(
         _is_unbounded(inner, shapes.inside(op, body))
         for body in bodies_of(op)
-        for inner in body.get_operations()
-        if inner.type in OPAQUE
+        for inner in opaque_in(body)
     )

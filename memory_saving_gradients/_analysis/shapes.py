@@ -1,14 +1,16 @@
 """A full shape for every tensor, from hints or assumptions where the graph leaves sizes open."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import tensorflow as tf
 
 from .._tensorflow import graphs, op_types
 from . import contents, data_sizes, effects
-from .step import Step, inputs_first
+from .spacing import Spacing
+from .step import Shadows, Step, inputs_first
 
 Shape = tuple[int, ...]
 
@@ -66,7 +68,7 @@ def ops_of(step: Step) -> list[tf.Operation]:
 
 
 def infer_shapes(step: Step, hints: dict[str, Shape], room: float) -> "Shapes":
-    return assumed_shapes(ops_of(step), step.forward, hints, room)
+    return assumed_shapes(ops_of(step), step.forward, hints, room, step.shadows)
 
 
 def assumed_shapes(
@@ -74,12 +76,13 @@ def assumed_shapes(
     forward: Sequence[tf.Operation],
     hints: dict[str, Shape],
     room: float,
+    shadows: Shadows | None = None,
 ) -> "Shapes":
     """An unknown batch is taken to be large enough that activations dominate, as `room` allows.
 
     That is why the user is here, and at a small batch the planner could find nothing to save.
     """
-    shapes = Shapes(ops, hints, _ASSUMED_BATCH)
+    shapes = Shapes(ops, hints, _ASSUMED_BATCH, shadows=shadows)
     if hints or not shapes.assumed:
         return shapes
     tensors = [t for op in forward for t in op.outputs]
@@ -88,7 +91,7 @@ def assumed_shapes(
     ample = min(max(_AMPLE_BYTES, 64 * weights), room * _SHARE_OF_ROOM)
     doublings = math.log2(ample / max(growing, 1))
     batch = _ASSUMED_BATCH << min(max(int(doublings), 0), 8)
-    return shapes if batch == _ASSUMED_BATCH else Shapes(ops, hints, batch)
+    return shapes if batch == _ASSUMED_BATCH else Shapes(ops, hints, batch, shadows=shadows)
 
 
 class Shapes:
@@ -100,12 +103,16 @@ class Shapes:
         hints: dict[str, Shape],
         batch: int,
         values: dict[str, Any] | None = None,
+        replayed: dict[Spacing, int] | None = None,
+        shadows: Shadows | None = None,
     ) -> None:
         """`ops` come after their inputs. `batch` is assumed for an open first axis.
 
         `values` are those of the inputs that hold sizes.
         """
-        self._batch, self._values = batch, values or {}
+        self._batch, self._values, self._shadows = batch, values or {}, shadows or Shadows()
+        self.replayed = {} if replayed is None else replayed
+        """The longest opened loop of each spacing. Bodies share it, as gradients lie in others."""
         self.assumed: dict[str, Shape] = {}
         """The sizes that the graph does not fix and that the others follow from."""
         self._inner: dict[tuple[tf.Operation, tf.Graph], Shapes] = {}
@@ -164,8 +171,21 @@ class Shapes:
                 and tensor.shape.is_fully_defined()
                 and _may_hold_sizes(inner.op, [tensor.shape])
             }
-            self._inner[op, body] = Shapes(ops, hints, self.batch, values)
+            self._inner[op, body] = Shapes(ops, hints, self.batch, values, self.replayed)
         return self._inner[op, body]
+
+    def real_tensor(self, tensor: tf.Tensor) -> tuple[tf.Tensor, "Shapes"]:
+        """The tensor in a nested function that it stands for, or itself, and the shapes there."""
+        (calls, real), shapes = self._shadows.dummies.get(tensor.op, ((), tensor)), self
+        for call, inner in pairwise([*calls, real.op]):
+            shapes = shapes.inside(call, inner.graph)
+        return real, shapes
+
+    def opaque_ops(self, ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, "Shapes"]]:
+        """The same for loops, branches and calls. One comes as often as its function is called."""
+        for op in ops:
+            if (real := self._shadows.stand_ins.get(op, op)).type in contents.OPAQUE:
+                yield real, self if real is op else self.real_tensor(op.inputs[0])[1]
 
     def is_hinted(self, name: str) -> bool:
         return name in self._hints
@@ -332,6 +352,9 @@ class Shapes:
 
     def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
         """Takes open sizes from the largest input that the shape allows, or else assumes them."""
+        real, there = self.real_tensor(tensor)
+        if real is not tensor and partial.is_compatible_with(there.of(real)):
+            return there.of(real)
         op, likely = tensor.op, data_sizes.likely(tensor, partial, self.of)
         if likely is not None and partial.is_compatible_with(likely):
             return likely

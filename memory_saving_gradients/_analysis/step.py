@@ -22,6 +22,10 @@ class Shadows:
     """Each shadow's call."""
     stand_ins: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
     """The real op behind each shadow of one that cannot be copied."""
+    dummies: dict[tf.Operation, tuple[Sequence[tf.Operation], tf.Tensor]] = field(
+        default_factory=dict
+    )
+    """For each output of such an op, by its dummy: the calls that lead to it, and the tensor."""
 
 
 @dataclass

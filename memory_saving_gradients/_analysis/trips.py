@@ -9,8 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from .._tensorflow import functions, op_types
-from .contents import bodies_of, is_invariant, passed_on
+from .contents import bodies_of, is_invariant, opaque_in, passed_on
 from .shapes import ASSUMED_LENGTH, Shapes
+from .spacing import IN_SEGMENT, OVER_SEGMENTS, SPACING, Spacing, marked
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Add", "AddV2"), operator.add),
@@ -36,8 +37,24 @@ def most_trips(loop: tf.Operation, shapes: Shapes) -> int | None:
 
 
 def trips(op: tf.Operation, shapes: Shapes) -> int:
-    count = most_trips(op, shapes) if op.type in op_types.LOOPS else 1
+    if op.type not in op_types.LOOPS:
+        return 1
+    # A replay's loops prove nothing by their conditions. Their lengths follow from its spacing.
+    for attribute, turns in (OVER_SEGMENTS, Spacing.kept), (IN_SEGMENT, Spacing.longest):
+        if spacing := marked(op, attribute):
+            return turns(spacing, shapes.replayed.get(spacing, ASSUMED_LENGTH))
+    count = most_trips(op, shapes)
     return ASSUMED_LENGTH if count is None else count
+
+
+def note_replayed(op: tf.Operation, shapes: Shapes) -> None:
+    """Notes the lengths of the opened loops in a forward op, for their gradients' sake."""
+    for body in bodies_of(op):
+        writes = (o for o in body.get_operations() if o.type == "TensorListSetItem")
+        for spacing in filter(None, {marked(write, SPACING) for write in writes}):
+            shapes.replayed[spacing] = max(shapes.replayed.get(spacing, 0), trips(op, shapes))
+        for inner in opaque_in(body):
+            note_replayed(inner, shapes.inside(op, body))
 
 
 class _Loop:

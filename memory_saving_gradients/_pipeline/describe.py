@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from .._analysis import contents, costs
+from .._analysis.buffers import key
 from .._analysis.extract import TOO_SMALL, Extraction, Reading, spared_bytes
 from .._analysis.resident import Resident
 from .._analysis.shapes import ASSUMED_LENGTH
@@ -157,7 +158,8 @@ def _at_peak(
 
 
 def _info(extraction: Extraction, tensor: tf.Tensor, role: str) -> TensorInfo:
-    shape, size = extraction.shapes.of(tensor), extraction.shapes.bytes(tensor)
+    shape = extraction.shapes.of(tensor)
+    size = extraction.buffers.sizes.get(key(tensor)) or extraction.shapes.bytes(tensor)
     line = graphs.source_line(tensor.op) if role in ("checkpoint", "activation") else ""
     return TensorInfo(tensor.op.name, shape, tensor.dtype.name, size, role, line)
 
@@ -182,8 +184,9 @@ def _caveats(change: Change, trace: Trace) -> list[str]:
             f"These keep all that they need: {_some(closed, held)}. The first "
             f"{why_closed(change, closed[0])}."
         )
-    loops = (op for op in +held if op.type in op_types.LOOPS)
-    if loop := next((op for op in loops if most_trips(op, extraction.shapes) is None), None):
+    opaque = extraction.shapes.opaque_ops(extraction.step.forward)
+    loops = ((op, shapes) for op, shapes in opaque if held[op] and op.type in op_types.LOOPS)
+    if loop := next((op for op, shapes in loops if most_trips(op, shapes) is None), None):
         notes.append(
             f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
             " Give it maximum_iterations."

@@ -107,6 +107,8 @@ V1_CONTROL_FLOW = _family(
 CALLS = _family("PartitionedCall StatefulPartitionedCall")
 LOOPS = _family("StatelessWhile While")
 BRANCHES = _family("Case If StatelessCase StatelessIf")
+# How a loop's body and a branch keep a tensor for their gradients.
+STORES = _family("OptionalFromValue TensorListPushBack")
 
 TRANSCENDENTAL = _family(
     "Acos Acosh Asin Asinh Atan Atan2 Atanh Cos Cosh Digamma Elu Erf Erfc Exp Expm1 Lgamma Log "

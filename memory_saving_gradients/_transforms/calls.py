@@ -103,7 +103,7 @@ class _Opener:
             elif op.type == "ReadVariableOp":
                 outputs = [dummy(op.outputs[0], name)]
             else:
-                outputs = self._stand_in(op, inputs, calls[0], name)
+                outputs = self._stand_in(op, inputs, calls, name)
         for original, output in zip(op.outputs, outputs, strict=True):
             if any(output is tensor for tensor in inputs):
                 continue
@@ -113,17 +113,22 @@ class _Opener:
         return outputs
 
     def _stand_in(
-        self, op: tf.Operation, inputs: list[tf.Tensor], call: tf.Operation, name: str
+        self, op: tf.Operation, inputs: list[tf.Tensor], calls: Calls, name: str
     ) -> list[tf.Tensor]:
         """A real copy would be run for its effects, and so would any op that touches a handle."""
         # XLA has no dummy handles, and its loops must return the ones that they are given.
         passes_handles = op.type in op_types.LOOPS and control_flow.compiled_by_xla(self._graph)
         outputs = [
-            inputs[index] if passes_handles and tensor.dtype == tf.resource else dummy(tensor)
+            inputs[index]
+            if passes_handles and tensor.dtype == tf.resource
+            else dummy(tensor, f"{name}/unused")
             for index, tensor in enumerate(op.outputs)
         ]
+        for real, tensor in zip(op.outputs, outputs, strict=True):
+            if tensor.dtype != tf.resource:
+                self.shadows.dummies[tensor.op] = calls, real
         if data := [tensor for tensor in outputs if effects.is_data(tensor.dtype)]:
-            self.shadows.calls.update((tensor.op, call) for tensor in data)
+            self.shadows.calls.update((tensor.op, calls[0]) for tensor in data)
             edges = [*data, *(tensor for tensor in inputs if effects.is_data(tensor.dtype))]
             passed = graphs.identity_n(edges, name)
             self.shadows.stand_ins[passed[0].op] = op

@@ -5,17 +5,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from nested_programs import WIDTH, step_of
-from support import assert_same, compare
+from support import assert_same, compare, loss_of
 
 import memory_saving_gradients as msg
 
 X = np.random.default_rng(0).normal(size=(2048, WIDTH)).astype("f4")
 
 
-def both_sides(wrappers, leaf, way):
-    steps = [
-        step_of(wrappers.split(", "), leaf, way, is_ours, turns=25) for is_ours in (False, True)
-    ]
+def both_sides(wrappers, leaf, way, **options):
+    parts = wrappers.split(", ")
+    steps = [step_of(parts, leaf, way, is_ours, turns=25, **options) for is_ours in (False, True)]
     return [lambda step=step, x=tf.constant(X): step(x) for step in steps]  # noqa: B008
 
 
@@ -23,7 +22,6 @@ def both_sides(wrappers, leaf, way):
     ("wrappers", "leaf", "way"),
     [
         ("call, long loop, cond", "read", "gradients"),
-        ("twice, else, long loop", "custom", "tape"),
         ("call, long loop", "defun with gradient", "gradients"),
         ("region, call, long loop", "silu", "eager"),
         ("else, region, call, stepping, long loop", "write", "eager"),
@@ -33,6 +31,55 @@ def both_sides(wrappers, leaf, way):
 )
 def test_a_nested_program_saves_and_gives_the_same(wrappers, leaf, way):
     compare(*both_sides(wrappers, leaf, way), saves=1.5)
+
+
+@pytest.mark.parametrize(
+    ("wrappers", "leaf", "way"),
+    [
+        ("twice, else, long loop", "custom", "tape"),
+        ("call, case, cond, long loop", "read", "gradients"),
+        ("call, loop, long loop", "silu", "tape"),
+        ("else, scan", "read", "stock tape"),
+        ("loop, scan", "custom", "stock tape"),
+    ],
+)
+def test_a_replayed_loop_in_a_branch_or_a_loop_lets_its_iterations_go(wrappers, leaf, way):
+    compare(*both_sides(wrappers, leaf, way), saves=3)
+
+
+@pytest.mark.parametrize("wrappers", ["call, long loop", "twice, else, long loop"])
+def test_both_peaks_of_a_loop_in_a_nested_function_are_estimated(wrappers):
+    sides = both_sides(wrappers, "read", "gradients", shape_hints={"x": X.shape})
+    plain, peak = compare(*sides, saves=3)
+    plan = msg.last_plan()
+    assert 0.9 * plain < plan.plain_peak_bytes < 1.5 * plain
+    assert 0.9 * peak < plan.peak_bytes < 2 * peak
+
+
+@pytest.mark.parametrize("wrappers", ["scan", "else, scan"])
+def test_a_scan_is_planned_with_one_segment_at_a_time(wrappers):
+    _, peak = compare(*both_sides(wrappers, "read", "tape", shape_hints={"x": X.shape}), saves=3)
+    assert 0.9 * peak < msg.last_plan().peak_bytes < 2 * peak
+
+
+def test_a_hinted_length_reaches_a_loop_in_a_nested_function():
+    x = tf.constant(np.random.default_rng(0).normal(size=(32, 600, 16)).astype("f4"))
+    model = keras.Sequential([keras.Input((None, 16)), keras.layers.SimpleRNN(64)])
+
+    def traced(gradients, **options):
+        nested = tf.function(lambda x: model(x), autograph=False)
+        step = tf.function(
+            lambda x: gradients(loss_of(nested(x)), model.trainable_weights, **options),
+            [tf.TensorSpec((None, None, 16))],
+            autograph=False,
+        )
+        return lambda: step(x)
+
+    ours = traced(msg.gradients, shape_hints={"x": x.shape})
+    plain, peak = compare(traced(tf.gradients), ours, saves=2)
+    plan = msg.last_plan()
+    assert 0.9 * plain < plan.plain_peak_bytes < 2 * plain and 0.9 * peak < plan.peak_bytes
+    assert "128 times" not in str(plan)
 
 
 def test_loops_in_a_function_keep_the_values_that_they_write_and_so_save_little():

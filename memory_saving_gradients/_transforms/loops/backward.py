@@ -13,9 +13,9 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis import contents, effects
-from ..._analysis.bodies import EACH
 from ..._analysis.buffers import Key, key
-from ..._analysis.contents import is_invariant
+from ..._analysis.contents import is_invariant, passed_on
+from ..._analysis.spacing import EACH, IN_SEGMENT, OVER_SEGMENTS
 from ..._analysis.step import parents_first, walk_back
 from ..._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
 from ..copies import copy_op, dummy
@@ -27,8 +27,13 @@ from .replay import BodyPlanner, replay_forward, replay_with_gradient
 Tensors = list[tf.Tensor]
 
 
-def open_pair(opening: Opening, planner: BodyPlanner | None = None) -> None:
-    """The forward op stays where it is, with its results and its effects."""
+def open_pair(
+    opening: Opening, planner: BodyPlanner | None = None, added: Sequence[tf.Operation] = ()
+) -> None:
+    """The forward op stays where it is, with its results and its effects.
+
+    If it lies in a body, `added` is what building this one gradient has put beside it.
+    """
     pair, stock = opening.pair, opening.pair.gradient
     graph = stock.graph
     with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
@@ -40,7 +45,21 @@ def open_pair(opening: Opening, planner: BodyPlanner | None = None) -> None:
                 finally:
                     loops.redefine(pair.forward)
                 _take_over(stock, results)
-    forward.let_go(pair.forward, captured=_captured(stock, pair.forward))
+    relays = _idle_relays(opening, added)
+    running = set(pair.forward.graph.get_operations()) - relays if relays else None
+    forward.let_go(pair.forward, running, _captured(stock, pair.forward))
+
+
+def _idle_relays(opening: Opening, added: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The stores by which a body round the op hands its lists to the gradient that now idles."""
+    pair = opening.pair
+    unread = {
+        (pair.forward, pair.slots[index])
+        for replay in opening.replays
+        for index in replay.wanted
+        if not forward.is_read(None, pair.gradient.inputs[index if pair.is_loop else index + 1])
+    }
+    return {op for op in added if op.type in op_types.STORES and key(op.inputs[-1]) in unread}
 
 
 def _captured(stock: tf.Operation, loop: tf.Operation) -> list[tf.Tensor]:
@@ -149,6 +168,8 @@ class _Loop:
             # Iterations side by side would replay several segments at once.
             at_once=1,
         )
+        if self._spacing != EACH:
+            self._spacing.mark(passed_on(results[0]).op, OVER_SEGMENTS)
         return dict(zip(self._varying, results, strict=True))
 
     def _gradient_inputs(self, state: Sequence[tf.Tensor]) -> list[Any]:
@@ -202,22 +223,24 @@ class _Loop:
 
         empty = [loops.empty_list(tensor, most) for tensor in replay.wanted.values()]
         start = [*first, *empty]
-        filled = _repeat(
+        ends = _repeat(
             lambda at, *_: at < end,
             iteration,
             start,
             [tensor.shape for tensor in start],
             most,
             self._pair.forward.get_attr("parallel_iterations"),
-        )[carried:]
+        )
+        spacing.mark(passed_on(ends[0]).op, IN_SEGMENT)
 
         # The stock gradient itself then runs over the segment.
         inputs = self._gradient_inputs(state)
         inputs[:3] = tf.zeros_like(done), most, end - first[0]
-        for index, items in zip(replay.wanted, filled, strict=True):
+        for index, items in zip(replay.wanted, ends[carried:], strict=True):
             inputs[index] = items
         graph = tf.compat.v1.get_default_graph()
         inner = copy_op(stock, inputs, graph, "segment_gradient")
+        spacing.mark(inner, IN_SEGMENT)
         if _convolutions_in_turn(inner):
             graphs.set_attribute(inner, "parallel_iterations", 1)
         graphs.set_attribute(inner, READS, [-1] * len(inputs))

@@ -6,8 +6,9 @@ from functools import partial
 import tensorflow as tf
 
 from ..._analysis import contents, costs
-from ..._analysis.bodies import EACH, SPACING, UNREAD, Spacing
+from ..._analysis.bodies import UNREAD
 from ..._analysis.contents import passed_on
+from ..._analysis.spacing import EACH, SPACING, Spacing
 from ..._analysis.step import walk_back
 from ..._tensorflow import control_flow, graphs, loops, op_types
 from ..._tensorflow.host import on_host
@@ -43,7 +44,7 @@ def keep_in_list(loop: tf.Operation, tensor: tf.Tensor, spacing: Spacing = EACH)
             item=_as_shape(tensor) if is_shape else tensor,
             resize_if_index_out_of_bounds=not is_compiled,
         )
-        graphs.set_attribute(items.op, SPACING, list(map(float, spacing)))
+        spacing.mark(items.op, SPACING)
         return items
 
     with loop.graph.as_default(), graphs.no_control_dependencies(loop.graph):
@@ -92,7 +93,7 @@ def let_go(
     for body in control_flow.differentiated_bodies(op):
         unread = set()
         for index, output in enumerate(map(passed_on, body.outputs)):
-            is_store = output.op.type in ("TensorListPushBack", "OptionalFromValue")
+            is_store = output.op.type in op_types.STORES
             is_unread = index not in kept and not is_read(running, op.outputs[index])
             if is_store and output is body.outputs[index] and is_unread:
                 unread.add(index)
@@ -106,7 +107,7 @@ def let_go(
                         )
         results = [t.op for index, t in enumerate(body.outputs) if index not in unread]
         alive = set(walk_back([*results, *body.control_outputs]))
-        for inner in (inner for inner in body.get_operations() if inner.type in contents.OPAQUE):
+        for inner in contents.opaque_in(body):
             if inner.type not in op_types.CALLS:
                 let_go(inner, alive)
             elif not is_compiled:

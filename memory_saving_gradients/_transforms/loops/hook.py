@@ -58,7 +58,7 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[..., 
     if not (is_always or _thread.planned):
         return stock(*seeds)
     graph = tf.compat.v1.get_default_graph()
-    start = graphs.operation_count(graph)
+    start, beside = graphs.operation_count(graph), graphs.operation_count(op.graph)
     differentiated_bodies(op)  # TensorFlow would not keep those that it builds for a copied op.
     if op.type in op_types.LOOPS:
         loops.skip_unseeded_lists(op, seeds)
@@ -83,7 +83,8 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[..., 
             if opening.saved > 0:
                 if not is_always:
                     graphs.set_attribute(op, EARLY, True)
-                open_pair(opening)
+                added = [] if op.graph is graph else op.graph.get_operations()[beside:]
+                open_pair(opening, added=added)
     return gradients
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from ..._analysis import bodies, contents
-from ..._analysis.bodies import EACH, Spacing
 from ..._analysis.shapes import Shapes
+from ..._analysis.spacing import EACH, Spacing
 from ..._analysis.trips import most_trips, trips
 from .pairs import Pair, Replay
 
