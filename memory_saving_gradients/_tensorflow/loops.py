@@ -31,11 +31,26 @@ def surround_gradients(hook: GradientHook) -> None:
 
     def surrounded(stock: Callable[..., Any], op: Any, *seeds: Any) -> Any:
         # A tape passes a stand-in for the op.
-        return hook(op.outputs[0].op, seeds, functools.partial(stock, op))
+        with _distinct_inputs(real := op.outputs[0].op):
+            return hook(real, seeds, functools.partial(stock, op))
 
     for op_type in op_types.LOOPS | op_types.BRANCHES:
         entry = ops._gradient_registry._registry[op_type]
         entry["type"] = functools.partial(surrounded, entry["type"])
+
+
+@contextlib.contextmanager
+def _distinct_inputs(op: tf.Operation) -> Iterator[None]:
+    """An inlined conditional may be given one tensor twice, and its gradient would lose one."""
+    inputs, seen = list(op.inputs)[1:] if op.type in op_types.BRANCHES else [], set()
+    with contextlib.ExitStack() as undo:
+        for index, tensor in enumerate(inputs, 1):
+            if id(tensor) in seen:
+                with op.graph.as_default(), graphs.no_control_dependencies(op.graph):
+                    graphs.rewire(op, index, tf.identity(tensor))
+                undo.callback(graphs.rewire, op, index, tensor)
+            seen.add(id(tensor))
+        yield
 
 
 def skip_unseeded_lists(loop: tf.Operation, seeds: Sequence[Any]) -> None:
@@ -108,6 +123,12 @@ def _condition(loop: tf.Operation) -> tf.Graph:
     return loop._cond_graph
 
 
+def rename_condition(op: tf.Operation) -> None:
+    """A gradient redefines a loop's condition under a name made from its own, so copies clash."""
+    if op.type in op_types.LOOPS:
+        _condition(op).name += f"_copy_{ops.uid()}"
+
+
 def redefine(op: tf.Operation) -> None:
     """Makes the op run its graphs as they are now."""
     given = list(differentiated_bodies(op))
@@ -130,7 +151,7 @@ def redefine(op: tf.Operation) -> None:
 @contextlib.contextmanager
 def new_function(name: str) -> Iterator[tf.Graph]:
     """A function's graph inside the current one, to be filled by hand."""
-    graph = func_graph.FuncGraph(name)
+    graph = func_graph.FuncGraph(f"{name}_{ops.uid()}")
     with graph.as_default():
         yield graph
 

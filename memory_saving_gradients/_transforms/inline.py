@@ -103,6 +103,7 @@ def _keep_gradients(op: tf.Operation, twin: tf.Operation, values: Mapping[Key, t
     elif op.type in op_types.LOOPS | op_types.BRANCHES:
         bodies = control_flow.differentiated_bodies(op)
         control_flow.set_bodies(twin, [_cloned(body, values) for body in bodies])
+        loops.rename_condition(twin)
 
 
 def _cloned(body: tf.Graph, outer: Mapping[Key, tf.Tensor]) -> tf.Graph:

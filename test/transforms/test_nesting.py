@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from nested_programs import WIDTH, step_of
-from support import assert_same, compare, loss_of
+from nested_programs import WIDTH, Program, step_of
+from support import assert_same, compare, counting_copies, loss_of
 
 import memory_saving_gradients as msg
 
@@ -64,7 +64,7 @@ def test_a_scan_is_planned_with_one_segment_at_a_time(wrappers):
 
 def test_a_hinted_length_reaches_a_loop_in_a_nested_function():
     x = tf.constant(np.random.default_rng(0).normal(size=(32, 600, 16)).astype("f4"))
-    model = keras.Sequential([keras.Input((None, 16)), keras.layers.SimpleRNN(64)])
+    model = keras.Sequential([keras.Input((None, 16)), keras.layers.LSTM(32)])
 
     def traced(gradients, **options):
         nested = tf.function(lambda x: model(x), autograph=False)
@@ -91,6 +91,25 @@ def test_a_branch_in_a_nested_function_keeps_the_variables_that_its_gradient_rea
     stock, ours = both_sides(f"call, {branching}", "read", "gradients")
     assert_same(ours(), stock())
     assert msg.last_plan().recomputed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrappers", ["call, cond", "twice, long loop"])
+def test_a_second_derivative_passes_through_the_control_flow_of_a_nested_function(wrappers):
+    def second(gradients):
+        program = Program(lambda block: block, turns=25)
+        block = program.block(wrappers.split(", "), "read")
+
+        @tf.function(autograph=False)
+        def step(x):
+            (slope,) = gradients(tf.reduce_sum(block(x) ** 2), [x])
+            return gradients(tf.reduce_sum(slope**2), [x, program.w])
+
+        return step(tf.constant(X[:33]))
+
+    with counting_copies() as counts:
+        assert_same(second(msg.gradients), second(tf.gradients))
+    assert counts
 
 
 @pytest.mark.parametrize("options", [{}, {"device_memory": "16GiB"}], ids=str)
