@@ -80,6 +80,10 @@ class Buffers:
             same = self._shapes.elements(op.inputs[0]) == self._shapes.elements(op.outputs[0])
         elif op.type in ("Slice", "StridedSlice"):
             same = self._takes_rows(op)
+        elif op.type == "Transpose":
+            # With open sizes, tf.tensordot transposes even where no axis moves.
+            order = self._shapes.value(op.inputs[1])
+            same = order is not None and list(order) == list(range(len(order)))
         else:
             same = op.type in op_types.VIEWS
         return same and effects.is_orderable(op)
