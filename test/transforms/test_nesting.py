@@ -82,8 +82,8 @@ def test_a_hinted_length_reaches_a_loop_in_a_nested_function():
     assert "128 times" not in str(plan)
 
 
-def test_loops_in_a_function_keep_the_values_that_they_write_and_so_save_little():
-    compare(*both_sides("call, long loop, loop", "write", "tape"), saves=1.1)
+def test_loops_in_a_function_keep_the_values_that_they_write_and_still_save():
+    compare(*both_sides("call, long loop, loop", "write", "tape"), saves=2)
 
 
 @pytest.mark.parametrize("branching", ["cond", "else", "case"])
