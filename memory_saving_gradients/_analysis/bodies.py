@@ -29,6 +29,13 @@ def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes, as_stock: bool 
     return sum(map(shapes.bytes, own)) + sum(hidden_bytes(op, shapes, as_stock) for op in nested)
 
 
+def as_made(op: tf.Operation, body: tf.Graph, tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+    """With each carry as the result of the iteration before, which is the same buffer."""
+    carries = zip(body.inputs, body.outputs, strict=True) if op.type in op_types.LOOPS else ()
+    results = {carry.op: result for carry, result in carries if effects.is_data(carry.dtype)}
+    return [results.get(effects.viewed(tensor).op, tensor) for tensor in tensors]
+
+
 def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> int:
     """What an op keeps for its gradient, in lists and optionals, which have no shape."""
     count, sizes = trips(op, shapes), []
@@ -40,7 +47,9 @@ def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> in
             if inner_op.type in op_types.STORES
             and (as_stock or not graphs.has_attribute(inner_op, UNREAD))
         ]
-        size = count * distinct_bytes(kept, inner, as_stock)
+        first = distinct_bytes(kept, inner, as_stock)
+        later = distinct_bytes(as_made(op, body, kept), inner, as_stock)
+        size = first + (count - 1) * later if count else 0
         if op.type in op_types.CALLS:
             size = sum(hidden_bytes(o, inner, as_stock) for o in ops if o.type in contents.OPAQUE)
         for write in (o for o in ops if o.type == "TensorListSetItem" and not as_stock):

@@ -84,8 +84,9 @@ class _Sizes:
         body = replay.body
         inner = shapes.inside(pair.forward, body)
         varying = [i for i in replay.inputs if pair.is_loop and not contents.is_invariant(body, i)]
+        wanted = bodies.as_made(pair.forward, body, replay.wanted.values())
         return cls(
-            bodies.distinct_bytes(replay.wanted.values(), inner),
+            bodies.distinct_bytes(wanted, inner),
             sum(inner.bytes(body.inputs[index]) for index in varying),
             bodies.distinct_bytes(replay.records, inner),
         )

@@ -93,6 +93,16 @@ def test_tf_scan_keeps_little_beyond_its_outputs():
     check(step, data(256), saves=2.5)
 
 
+def test_a_carry_that_is_the_last_result_is_counted_once():
+    (w,) = weights(1)
+
+    def step(gradients, x):
+        return gradients(loss_of(repeat(STEPS, lambda _, h: tf.tanh(h @ w), x)), w)
+
+    plain, _ = check(step, data(256), saves=3)
+    assert 0.8 * plain < msg.last_plan().plain_peak_bytes < 1.25 * plain
+
+
 def test_one_trace_serves_every_length_and_none():
     (w,), spec = weights(1), [tf.TensorSpec((64, WIDTH)), tf.TensorSpec((), tf.int32)]
 
