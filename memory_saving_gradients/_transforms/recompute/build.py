@@ -58,7 +58,7 @@ class _Rewriter:
     def run(self) -> list[tf.Operation]:
         forward = self._trace.problem.forward
         for tick, number in enumerate(self._trace.ticks.tolist()):
-            op = self._extraction.ops[number]
+            op = original = self._extraction.ops[number]
             if tick >= forward > number:
                 op = self._copy(tick, op)
             elif tick >= forward:
@@ -67,7 +67,7 @@ class _Rewriter:
             if (
                 tick >= forward
                 and not self._by_data
-                and self._may_spread(self._extraction.ops[number])
+                and (self._may_spread(original) or self._may_scale_early(original))
             ):
                 self._edits.shield(op)
             if tick >= forward and self._extraction.has_transposes and not self._by_data:
@@ -127,6 +127,22 @@ class _Rewriter:
             return False
         readers = (r for r in op.outputs[0].consumers() if r.type == op.type and r in shapes)
         return any(shape not in own for reader in readers for shape in small(reader))
+
+    def _may_scale_early(self, op: tf.Operation) -> bool:
+        """Whether Grappler could make `(seed * scalar) * kept` into `seed * (scalar * kept)`.
+
+        That product waits for no seed, and is made beside `kept`, as for a loss of `x**2`.
+        """
+        extraction, elements = self._extraction, self._extraction.shapes.elements
+        if op.type != "Mul" or not min(map(elements, op.inputs)) == 1 < elements(op.outputs[0]):
+            return False
+        readers = (reader for reader in op.outputs[0].consumers() if reader.type == "Mul")
+        factors = (extraction.number(tensor) for reader in readers for tensor in reader.inputs)
+        return any(number in self._kept for number in factors)
+
+    @cached_property
+    def _kept(self) -> frozenset[int]:
+        return frozenset(self._trace.kept.tolist())
 
     def _keep_one_layout(self, tick: int, op: tf.Operation) -> None:
         """Has the op read kept images through a gate.

@@ -103,6 +103,20 @@ def test_a_carry_that_is_the_last_result_is_counted_once():
     assert 0.8 * plain < msg.last_plan().plain_peak_bytes < 1.25 * plain
 
 
+def test_a_squared_loss_on_every_step_holds_two_sequences_and_not_three():
+    x = np.random.default_rng(0).normal(size=(64, 512, 4)).astype("f4")
+    layer, budget = keras.layers.SimpleRNN(64, return_sequences=True), 3 * (64 * 512 * 64 * 4)
+    model = keras.Sequential([keras.Input((None, 4)), layer])
+
+    def step(gradients, x):
+        return gradients(tf.reduce_mean(model(x) ** 2), model.trainable_weights)
+
+    function = {"input_signature": [tf.TensorSpec((None, None, 4))]}
+    options = {"shape_hints": {"xs_0": x.shape}, "memory_budget": budget}
+    _, peak = check(step, x, saves=1.2, function=function, **options)
+    assert peak < budget
+
+
 def test_one_trace_serves_every_length_and_none():
     (w,), spec = weights(1), [tf.TensorSpec((64, WIDTH)), tf.TensorSpec((), tf.int32)]
 
