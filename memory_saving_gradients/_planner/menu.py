@@ -217,18 +217,17 @@ def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
     if not loops:
         yield Candidate(offer, point.drops, point.counted, seconds, point.spread)
         return
-    length, offered, fixed, growing, largest, turn, kept = (
+    length, offered, most, fixed, growing, largest, turn, kept = (
         np.array([getattr(chunks, name) for chunks in loops.values()], float)
-        for name in ("length", "rows", "fixed", "growing", "largest", "turn", "kept")
+        for name in ("length", "rows", "most_rows", "fixed", "growing", "largest", "turn", "kept")
     )
     beside, row = point.beside + fixed, np.maximum(growing, 1) / length
     low = max(point.bare, (beside + row).max())
     rungs = math.log(max((beside + growing).max() / low, 1), _RUNG) + 2
     ladder = np.outer(low * _RUNG ** np.arange(rungs), np.ones_like(length))
     peaks = np.vstack([ladder, point.peak - kept * np.ceil(length / offered)])
-    # XLA would unroll a single turn, and merge it with the like ops of another loop.
     # One byte makes up for the rounding of the offered rows' own scratch.
-    rows = np.clip(np.floor((peaks + 1 - beside) / row), 1, np.ceil(length / 2))
+    rows = np.clip(np.floor((peaks + 1 - beside) / row), 1, most)
     turns = np.unique(np.ceil(length / rows), axis=0)
     rows = np.ceil(length / turns)
     used = beside + np.floor(growing * rows / length) + kept * turns

@@ -45,6 +45,12 @@ class Chunks:
     """Whether nested recomputation may run the whole loop again."""
     overlap: int = 0
     """The most rows that a tile shares with its neighbours. They are in `fixed` and `turn`."""
+    least_turns: int = 2
+    """XLA would unroll a single turn, and merge it with the like ops of another loop."""
+
+    @property
+    def most_rows(self) -> int:
+        return math.ceil(self.length / self.least_turns)
 
     def scratch(self, rows: int) -> int:
         turns = math.ceil(self.length / rows)

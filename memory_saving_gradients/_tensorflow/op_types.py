@@ -1,5 +1,7 @@
 """Families of TensorFlow op types. Ops are classified by type alone, never by name."""
 
+import tensorflow as tf
+
 
 def _family(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -173,5 +175,18 @@ SIZED_BY_VALUES = (ALL_REDUCTIONS | PADS | set(SHAPED_BY)) | _family(
     "BatchToSpaceND ExpandDims MirrorPadGrad ResizeBicubic ResizeBilinear ResizeNearestNeighbor "
     "ResizeNearestNeighborGrad SpaceToBatchND SplitV StridedSlice Tile UnsortedSegmentSum"
 )
+# A CPU raises for an index or a label that is out of range.
+_INDEXING = _family(
+    "GatherNd GatherV2 ScatterNd SparseSoftmaxCrossEntropyWithLogits UnsortedSegmentSum"
+)
+# And for an integer that is divided by zero, or raised to a negative power.
+_DIVIDING = _family("Div FloorDiv FloorMod Pow")
+
+
+def checks_entries(op: tf.Operation) -> bool:
+    """Whether the op's kernel may raise an error for the value of one entry."""
+    return op.type in _INDEXING or (op.type in _DIVIDING and op.outputs[0].dtype.is_integer)
+
+
 # Where data enters a step. tf.distribute unpacks its inputs in a cond.
 FED = BRANCHES | {"IteratorGetNext", "OptionalGetValue", "Placeholder"}

@@ -11,6 +11,7 @@ from ..._tensorflow import op_types
 from .labels import Labels, labels_of
 from .sizes import Size, Sizes
 from .window_rules import windows_of
+from .spans import MOST_ENTRIES
 from .windows import Indexed, Stencil, Window
 
 # A chunk of these draws can be made by advancing the counter, which gives four numbers at a time.
@@ -46,6 +47,13 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
     return [through_identities(tensor) for tensor in op.inputs]
 
 
+def is_banded(op: tf.Operation, axis: Axis | None) -> bool:
+    """Whether the op keeps a band of a matrix, and the axis is that of its rows or its columns."""
+    if op.type != "MatrixBandPart" or axis is None:
+        return False
+    return bool(axis.dim >= op.outputs[0].shape.rank - 2)
+
+
 class Rules:
     def __init__(
         self,
@@ -77,14 +85,21 @@ class Rules:
 
     def _split(self, op: tf.Operation, at: int, axis: Axis, is_output: bool) -> Split | None:
         """Given the axis of one input or output."""
-        if not self.has_rule(op):
+        if not self.has_rule(op) or axis.length[0] > MOST_ENTRIES:
             return None
         follow = self._through_reshape if op.type in op_types.RESHAPES else self._through_labels
         split = follow(op, at, axis, is_output)
-        if self._has_windows and not split:
-            split = self._through_window(op, at + len(op.inputs) * is_output, axis)
+        if self._has_windows and (not split or self._may_be_padded(op, axis)):
+            split = self._through_window(op, at + len(op.inputs) * is_output, axis) or split
         # At run time, one factor of a merged dimension is found by dividing by the others.
         return split if split and all(any(self.factors(*p)) for p in split.places()) else None
+
+    def _may_be_padded(self, op: tf.Operation, axis: Axis) -> bool:
+        """Whether a pad or a slice that leaves the axis alone as planned may not at other sizes."""
+        labels = self.labels(op)
+        if not labels or not labels.guessed or axis.dim not in labels.guessed:
+            return False
+        return any(tf.get_static_value(numbers) is None for numbers in op.inputs[1:])
 
     def _through_reshape(
         self, op: tf.Operation, at: int, axis: Axis, is_output: bool
@@ -127,8 +142,9 @@ class Rules:
         row = labels and (labels.outputs if is_output else labels.inputs)[at]
         if not labels or not row or (label := row[axis.dim]) is None or label in labels.mixed:
             return None
-        # A running sum's or a tile's chunk is found from where it starts, which needs a plain axis.
-        if op.type in ("Cumsum", "Tile") and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
+        # These ops' chunks are found from where they start, which needs a plain axis.
+        is_placed = op.type in ("Cumsum", "Tile") or is_banded(op, axis)
+        if is_placed and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
             return None
         tensors, rows = (*op.inputs, *op.outputs), (*labels.inputs, *labels.outputs)
         dims = {n: row.index(label) for n, row in enumerate(rows) if label in row}

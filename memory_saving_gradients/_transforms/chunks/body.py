@@ -15,8 +15,8 @@ from ..._tensorflow.host import HOST, on_host
 from ..copies import copy_op
 from ..gates import Gate
 from ..pooling import pool_again
-from . import unfolding
-from .axes import Axis, Rules, Split, operands
+from . import placing, unfolding
+from .axes import Axis, Rules, Split, is_banded, operands
 from .draws import draw_chunk
 from .labels import counted_value, static_axes
 from .regions import Loop, untransposed
@@ -200,6 +200,8 @@ class Builder:
         if op.type == "Squeeze":
             # With no axes named, it would also drop the one row of a chunk.
             return [tf.squeeze(inputs[0], axes)] if (axes := squeezed_axes(op)) else inputs
+        if axis and is_banded(op, axis):
+            return [placing.band(inputs, axis.dim - op.outputs[0].shape.rank, start)]
         if self._rules.sizes.keeps_dimensions(op):
             return [tf.reduce_sum(*inputs, keepdims=True)]
         if not is_compiled() and unfolding.is_avoided(op):

@@ -1,6 +1,5 @@
 """Builds the loops beside the ops that they stand for, and points those ops' readers at them."""
 
-import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,8 @@ from .tile_loop import TileLoop
 from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
+# They pick sizes out of a shape, or put them together again.
+_ON_SIZES = ("GatherV2", "Pack", "StridedSlice", "Unpack")
 
 # By a loop's form: its function, and the tensors that it was first given.
 Traced = dict[Hashable, tuple[Any, list[Key]]]
@@ -38,6 +39,7 @@ class Built:
         self._gone: set[tf.Operation] = set()
         self._traced: Traced = {}
         self._tiled: list[tf.Tensor] = []
+        self._shapes: list[tf.Tensor] = []
 
     def add(self, chunked: Chunked, rows: Mapping[Merged, int]) -> list[tf.Tensor]:
         """Returns a flag for each loop that might have to run whole.
@@ -51,7 +53,9 @@ class Built:
             with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
                 for op in regions.sizers:
                     with graph.device(op.device):
-                        self.results |= zip(map(key, op.outputs), _sizes(op, shapes), strict=True)
+                        sizes = _sizes(op, shapes)
+                    self.results |= zip(map(key, op.outputs), sizes, strict=True)
+                    self._shapes += [t.op.inputs[0] if t.op.type == "Prod" else t for t in sizes]
                 for at, (loop, op) in enumerate(zip(regions.loops, chunked.ops, strict=True)):
                     progress.say(f"building loop {at + 1} of {len(regions.loops)}")
                     with graph.device(op.device):
@@ -72,9 +76,10 @@ class Built:
         for (op, index), new in self.results.items():
             new.set_shape(op.outputs[index].shape)
             edits.replace(op.outputs[index], new)
-        for reader in [op for new in self._tiled for op in new.consumers()]:
-            # Tiles overlap, so an image's row and its pooled row may come from two turns.
-            with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
+        with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
+            _count_in_int64(self._shapes, edits)
+            for reader in [op for new in self._tiled for op in new.consumers()]:
+                # Tiles overlap, so an image's row and its pooled row may come from two turns.
                 if reader not in self._gone and (pooled := pool_again(reader)) is not None:
                     edits.redirect(reader, 1, pooled)
         for op in self._gone:
@@ -115,12 +120,33 @@ def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:
         built = [shapes.symbols.build(dim) for dim in shapes.of(tensor)]
         with on_host():
             dims = [tf.cast(dim, output.dtype) for dim in built]
-            if op.type in ("Rank", "Size"):
-                count = len(dims) if op.type == "Rank" else math.prod(dims)
-                results.append(tf.cast(count, output.dtype))
+            shape = tf.stack(dims) if dims else tf.zeros([0], output.dtype)
+            if op.type == "Rank":
+                results.append(tf.constant(len(dims)))
             else:
-                results.append(tf.stack(dims) if dims else tf.zeros([0], output.dtype))
+                results.append(tf.reduce_prod(shape) if op.type == "Size" else shape)
     return results
+
+
+def _count_in_int64(shapes: Sequence[tf.Tensor], edits: Edits) -> None:
+    """Widens the products of these shapes' sizes that become floats, as in a mean's gradient.
+
+    TensorFlow takes them in int32, which a tensor that never exists whole may well overflow.
+    """
+    sizes = {key(tensor): tensor for tensor in shapes}
+    for tensor in (pending := list(shapes)):
+        for op in (op for op in tensor.consumers() if op.type in _ON_SIZES):
+            if op.type == "Pack" or op.inputs[0] is tensor:
+                pending += [t for t in op.outputs if key(t) not in sizes]
+                sizes |= {key(t): t for t in op.outputs}
+    products = (op for t in sizes.values() for op in t.consumers() if op.type == "Prod")
+    for op in dict.fromkeys(op for op in products if op.outputs[0].dtype == tf.int32):
+        for cast in (reader for reader in op.outputs[0].consumers() if reader.type == "Cast"):
+            if cast.outputs[0].dtype.is_floating:
+                with on_host():
+                    wide = tf.cast(op.inputs[0], tf.int64)
+                    count = tf.reduce_prod(wide, op.inputs[1], op.get_attr("keep_dims"))
+                    edits.replace(cast.outputs[0], tf.cast(count, cast.outputs[0].dtype))
 
 
 def _call(loop: Loop, built: Builder, traced: Traced) -> list[tf.Tensor]:

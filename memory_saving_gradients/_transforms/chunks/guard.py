@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from ..._analysis.buffers import key
 from ..._tensorflow import op_types
-from .axes import Axis, Rules, Split, operands
+from .axes import Axis, Rules, Split, is_banded, operands
+from .checks import size_checks
 from .labels import counted_value
 from .regions import Loop
 from .symbols import Dim, Fact
@@ -88,10 +89,12 @@ class Guard:
         op, places, symbols = split.op, split.places(), self._symbols
         sizes = [self._size(*place) for place in places]
         is_plain = all(self._rules.is_plain(*place) for place in places)
+        yield from size_checks(split, self._shapes)
         for at, dim in split.ones:
             yield symbols.equal(self.dims((*operands(op), *op.outputs)[at])[dim], 1)
         # These depend on where a chunk starts, or would count a broadcast row once in each chunk.
         is_placed = op.type in op_types.DRAWS or counted_value(op) is not None
+        is_placed |= is_banded(op, split.outputs[0])
         if is_placed or not all(split.outputs) or not is_plain:
             yield from (self._fits(*place) for place in places)
         if op.type in op_types.RESHAPES:

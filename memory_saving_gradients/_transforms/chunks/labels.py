@@ -1,7 +1,7 @@
 """A rule for each op family, which labels dimensions as an einsum does.
 
 Dimensions with one label run in step if their sizes are equal, which `guard` sees to. So a rule may
-guess at that from the planned sizes, but only where `whole_shapes` knows the op's own formula. All
+guess at that from the planned sizes, if it says so: `whole_shapes` then needs the op's formula. All
 else in a rule must follow from the op's attributes, ranks and constants. An op without a rule ends
 a region, which is always safe.
 """
@@ -28,6 +28,8 @@ class Labels:
     """Labels that the outputs lack, and whose chunks' results add up."""
     mixed: frozenset[Hashable] = field(default_factory=frozenset)
     """Labels along which the op mixes entries, as a softmax does along its last."""
+    guessed: frozenset[Hashable] = frozenset()
+    """Labels that hold at the planned sizes, and perhaps at no others. No size follows from one."""
 
 
 _RULES: dict[str, Rule] = {}
@@ -203,8 +205,9 @@ def counted_value(op: tf.Operation) -> tf.Tensor | None:
 
 @_rule("MatrixBandPart")
 def _matrices(op: tf.Operation, sizes: Sizes) -> Labels:
+    """A chunk of a matrix's rows or columns is masked by their places in the whole."""
     row = _from_right(op.inputs[0], sizes)
-    return Labels([row], [row], mixed=frozenset([-2, -1]))
+    return Labels([row], [row])
 
 
 @_rule(op_types.PADS | {"MirrorPadGrad", "Slice", "Tile"})
@@ -215,7 +218,9 @@ def _resized(op: tf.Operation, sizes: Sizes) -> Labels:
         at if old == new or (op.type == "Tile" and old == sizes.one) else None
         for at, (old, new) in enumerate(pairs)
     )
-    return Labels([row], [row])
+    known = zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
+    guessed = (at for at, pair in enumerate(known) if None in pair)
+    return Labels([row], [row], guessed=frozenset(guessed))
 
 
 @_rule("ConcatV2 Split SplitV")

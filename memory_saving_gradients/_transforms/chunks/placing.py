@@ -1,6 +1,7 @@
-"""A tile of an op that only moves rows: a slice, a pad, a concatenation, a gather or a scatter."""
+"""A tile of an op that only moves or hides rows, such as a slice, a pad, a gather or a band."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -8,6 +9,8 @@ import tensorflow as tf
 from ..._tensorflow.host import on_host
 from ..copies import copy_op
 from .windows import Lengths, Placed
+
+_ANY_WIDTH = 2**32
 
 
 class Rows(NamedTuple):
@@ -77,13 +80,26 @@ def _spread(
 
 
 def gathered(
-    op: tf.Operation, dim: int, inputs: list[tf.Tensor], rows: Rows, start: Any, stop: Any
+    op: tf.Operation,
+    dim: int,
+    inputs: list[tf.Tensor],
+    rows: Rows,
+    length: Any,
+    start: Any,
+    stop: Any,
 ) -> tf.Tensor:
-    """Zero for indices outside `start` to `stop`, so that the tiles' results add up."""
+    """Zero for indices outside `start` to `stop`, so that the tiles' results add up.
+
+    An index beyond either end goes to the tile at that end, and is beyond that too. The kernel then
+    does what it does in stock: a CPU raises, a GPU gives zeros, and XLA takes the nearest row.
+    """
     indices = inputs[1]
     own = indices[..., dim] if op.type == "GatherNd" else indices
-    start, stop, first = (tf.cast(number, own.dtype) for number in (start, stop, rows.start))
-    is_own = (own >= start) & (own < stop)
+    start, stop, first, last = (
+        tf.cast(number, own.dtype) for number in (start, stop, rows.start, length - 1)
+    )
+    nearest = tf.maximum(tf.minimum(own, last), 0)
+    is_own = (nearest >= start) & (nearest < stop)
     own = tf.where(is_own, own - first, tf.zeros([], own.dtype))
     inputs[1] = _with_column(indices, dim, own) if op.type == "GatherNd" else own
     return masked(
@@ -99,18 +115,44 @@ def scattered(
     length: Any,
     dims: Sequence[Any],
 ) -> tf.Tensor:
-    """`dims` is the tile's shape. What lands in other tiles is left out."""
+    """`dims` is the tile's shape. What lands in other tiles is left out.
+
+    An index beyond the whole stays beyond the tile, for the kernel to refuse or drop as in stock.
+    """
     indices = inputs[0][..., dim] if op.type == "ScatterNd" else inputs[1]
     start, size, length = (tf.cast(number, indices.dtype) for number in (*rows, length))
     if op.type == "ScatterNd":
-        is_own = (indices >= start) & (indices < start + size)
+        is_own = (indices >= start) & (indices < start + size) | (indices < 0) | (indices >= length)
         own = _with_column(inputs[0], dim, tf.where(is_own, indices - start, tf.zeros_like(start)))
         updates = masked(inputs[1], is_own, 0, op.inputs[1].shape.rank)
         return _run(op, [own, updates, _with(inputs[2], dim, rows.size)])
     # The dimension may be several runs of the axis. A segment sum drops negative indices.
     run, own = indices // tf.maximum(length, 1), indices % tf.maximum(length, 1) - start
     own = tf.where((own >= 0) & (own < size), run * size + own, -tf.ones_like(start))
+    count = tf.cast(dims[0], indices.dtype)
+    own = tf.where(run * size >= count, tf.maximum(indices, count), own)
     return _run(op, [inputs[0], own, tf.cast(dims[0], inputs[2].dtype)])
+
+
+def band(inputs: list[tf.Tensor], dim: int, start: Any) -> tf.Tensor:
+    """`band_part` of a chunk that starts at this row (`dim` is -2) or this column (-1)."""
+    chunk, *widths = inputs
+    shape, ends = tf.shape(chunk), []
+    with on_host():
+        rows, columns = (tf.range(shape[at]) + (start if at == dim else 0) for at in (-2, -1))
+        for width in widths:
+            width = tf.cast(width, tf.int64)
+            # A negative width keeps the whole triangle.
+            ends.append(tf.where(width < 0, tf.cast(_ANY_WIDTH, tf.int64), width))
+        # A GPU would compare int32 on the host, and then have to fetch the whole mask.
+        rows, columns = tf.cast(rows, tf.int64)[:, None], tf.cast(columns, tf.int64)
+        first, last = rows - ends[0], rows + ends[1]
+    lower, upper = map(tf.get_static_value, widths)
+    tests = [columns >= first] if lower is None or lower >= 0 else []
+    tests += [columns <= last] if upper is None or upper >= 0 else []
+    if not tests:
+        return chunk
+    return tf.where(reduce(tf.logical_and, tests), chunk, tf.zeros([], chunk.dtype))
 
 
 def masked(tensor: tf.Tensor, is_kept: tf.Tensor, dim: int, rank: int) -> tf.Tensor:

@@ -141,6 +141,16 @@ def _readers(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, int]]:
             yield from _readers(op.outputs[at]) if op.type == "IdentityN" else [(op, at)]
 
 
+def _only_sized(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
+    """The ops whose results are read for their shapes alone. `ops` come after their parents."""
+    among, found = set(ops), set[tf.Operation]()
+    for op in reversed(ops):
+        readers = [reader for t in op.outputs for reader in t.consumers() if reader in among]
+        if readers and all(r.type in op_types.SHAPES or r in found for r in readers):
+            found.add(op)
+    return found
+
+
 def _has_length(loop: Loop, rules: Rules) -> bool:
     """Whether some dimension gives the axis's length at run time."""
     return any(all(rules.factors(*place)) for split in loop.splits for place in split.places())
@@ -189,6 +199,7 @@ class _Finder:
         self._splits: list[Split] = []
         self._place = {op: at for at, op in enumerate(ops)}
         self._products = 0
+        self._unread = _only_sized(ops)
         self._sized: set[Key] = set()
         self._sinks: dict[tf.Operation, int] = {}
         self._near: dict[Key, int] = {}
@@ -246,7 +257,9 @@ class _Finder:
         )
         own = reduce(or_, (*shape_after, *sized), 0)
         for tensor, small in zip(op.outputs, is_small, strict=True):
-            if small and is_near and self._may_join(op):
+            # A bad index must raise its error, so that op runs even if only its shape is read.
+            is_idle = op in self._unread and op_types.checks_entries(op)
+            if small and is_near and self._may_join(op) and not is_idle:
                 self._near[key(tensor)] = distance + 1
             if not small or key(tensor) in self._near:
                 self._shape_after[key(tensor)] = own

@@ -18,6 +18,7 @@ from . import unfolding
 from .axes import Rules, Split, operands
 from .halos import Halos
 from .regions import Loop
+from .spans import MOST_ENTRIES
 
 # A CPU runs the body's ops side by side, which may add this many of its largest tensors.
 # A GPU runs them in turn. There one is added, for Grappler's copy in another layout, or for the
@@ -57,10 +58,12 @@ def measure(
     listed = [] if halos else [t for t in joins if not is_written_in_place(t, shapes)]
     fixed += 2 * sum(map(shapes.bytes, listed))
     turns = min(_OVERHEAD * work / turn, own.largest / costs.least_chunk_bytes(device))
-    rows = math.ceil(loop.length / max(int(turns), 2))
+    entries = max(shapes.elements(t) for split in loop.splits for t, _ in split.places())
+    least_turns = max(math.ceil(entries / MOST_ENTRIES), Chunks.least_turns)
+    rows = math.ceil(loop.length / max(int(turns), least_turns))
     lists = 0 if is_compiled else len(listed)
     chunks = Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK)
-    return replace(chunks, overlap=halos.rows if halos else 0), work
+    return replace(chunks, overlap=halos.rows if halos else 0, least_turns=least_turns), work
 
 
 def _breadth_first(loop: Loop) -> Loop:

@@ -12,6 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+# No chunk has more entries, and no axis more rows or turns. Many kernels count in int32, as a
+# softmax does, and so does a loop. Half of that range leaves room for sums, halos and open sizes.
+MOST_ENTRIES = 2**30
+
 
 @dataclass(frozen=True, eq=False)
 class Span:
@@ -43,6 +47,11 @@ def _either(fixed: Callable[..., Any], open_: Callable[..., Any]) -> Callable[..
 maximum, minimum = _either(np.maximum, tf.maximum), _either(np.minimum, tf.minimum)
 largest, least = _either(np.max, tf.reduce_max), _either(np.min, tf.reduce_min)
 where, count_to = _either(np.where, tf.where), _either(np.arange, tf.range)
+_narrowed = _either(np.asarray, lambda number: tf.cast(number, tf.int32))
+
+
+def _widened(number: Any) -> Any:
+    return tf.cast(number, tf.int64) if is_open(number) else np.asarray(number, np.int64)
 
 
 def clipped(value: Any, low: Any, high: Any) -> Any:
@@ -68,9 +77,8 @@ def are_same(first: Span, second: Span) -> bool:
 
 def shares(length: Any, tiles: Any) -> Span:
     """The rows that each tile owns. Each row has one owner, and shares differ by a row at most."""
-    # In two parts, since the product of a tile's number and a long axis could overflow.
-    steps = count_to(tiles + 1)
-    ends = steps * (length // tiles) + steps * (length % tiles) // tiles
+    steps, length, tiles = map(_widened, (count_to(tiles + 1), length, tiles))
+    ends = _narrowed(steps * length // tiles)
     return Span(ends[:-1], ends[1:])
 
 

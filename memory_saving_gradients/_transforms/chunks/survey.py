@@ -16,6 +16,7 @@ from ..._analysis.extract import Extraction, Reading
 from ..._analysis.step import parents_first, walk_back
 from ..._analysis.xla import needs_data_gates
 from ..._planner.menu import Offer
+from ..._planner.problem import Chunks
 from ..._report import progress
 from ..._tensorflow import functions, graphs, op_types
 from ..change import Change
@@ -73,7 +74,7 @@ class Survey:
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
         tries = [
-            [replace(c, rows=_balanced(c.rows * more, c.length)) for c, _ in measures]
+            [replace(c, rows=_balanced(c.rows * more, c)) for c, _ in measures]
             for more in (1, 2, 4)
         ]
         times = [extra + sum(chunks.seconds(chunks.rows) for chunks in sized) for sized in tries]
@@ -158,6 +159,6 @@ class Survey:
         return 0.0 if is_free else costs.seconds(op, shapes)
 
 
-def _balanced(rows: int, length: int) -> int:
-    """No more rows, with a last chunk like the others, and two chunks at least."""
-    return math.ceil(length / max(math.ceil(length / rows), 2))
+def _balanced(rows: int, chunks: Chunks) -> int:
+    """No more rows, with a last chunk like the others, and as many chunks as the loop must have."""
+    return math.ceil(chunks.length / max(math.ceil(chunks.length / rows), chunks.least_turns))

@@ -161,7 +161,8 @@ class TileLoop(Builder):
             ((at, place),) = places.items()
             if owned:
                 start, stop = self._here(owned.start), self._here(owned.stop)
-                return [placing.gathered(op, place[1].dim, inputs, rows[at], start, stop)]
+                dim = place[1].dim
+                return [placing.gathered(op, dim, inputs, rows[at], lengths[at], start, stop)]
             dims = self._chunk_dims(op.outputs[0], place[1], last.size)
             part = placing.scattered(op, place[1].dim, inputs, rows[at], lengths[at], dims)
             return [self._shaped(part, op.outputs[0], place[1])]

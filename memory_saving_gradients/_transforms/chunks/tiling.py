@@ -10,6 +10,7 @@ import tensorflow as tf
 from ..._analysis.buffers import Key, key
 from ..._tensorflow import op_types
 from .axes import Axis, Rules, Split, operands
+from .checks import size_checks
 from .regions import Loop
 from .spans import Span, evened, hull, is_same, maximum, minimum, shares, where
 from .symbols import Dim, Fact
@@ -60,6 +61,9 @@ def cover(
         wanted = {at: hull(needs[place]) for at, place in made.items()}
         if not any(split.outputs):
             result.owned[split] = wanted[max(own)] = shares(own[max(own)], tiles)
+        elif op_types.checks_entries(split.op) and not split.window:
+            # A bad index raises its error even in a row that nothing reads.
+            wanted = {at: hull([span, shares(own[at], tiles)]) for at, span in wanted.items()}
         window = split.window
         frames = window.frames(wanted, own, numbers[split]) if window else _in_step(wanted, own)
         result.frames[split] = frames
@@ -165,6 +169,7 @@ class Extents:
     def _needs(self, split: Split) -> Iterator[Fact]:
         op, window, places, symbols = split.op, split.window, places_of(split), self._shapes.symbols
         lengths = {at: self._lengths[place] for at, place in places.items()}
+        yield from size_checks(split, self._shapes)
         for at, dim in split.ones:
             tensor = (*operands(op), *op.outputs)[at]
             yield symbols.equal((self.dims.get(key(tensor)) or self._shapes.of(tensor))[dim], 1)

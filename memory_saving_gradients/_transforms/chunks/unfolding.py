@@ -15,7 +15,7 @@ from ..._analysis import costs
 from ..._analysis.layouts import is_channels_last
 from ..._analysis.scratch import unfolds
 from ..._analysis.shapes import Shapes
-from ..._tensorflow import op_types
+from ..._tensorflow import loops, op_types
 from .spans import maximum
 
 # Each tap of a filter is one product in the graph.
@@ -97,9 +97,10 @@ def filter_gradient(op: tf.Operation, image: tf.Tensor, gradient: tf.Tensor) -> 
         return sum(row * step for row, step in zip(rows, steps, strict=True))
 
     image = tf.pad(image, [(0, 0), *pads, (0, 0)])
-    gradient = tf.pad(gradient, [(0, 0), *((0, reach) for reach in reaches), (0, 0)])
-    count = maximum(_dim(gradient, 0) * math.prod(grid) - offset(reaches), 0)
-    gradient = tf.reshape(gradient, [-1, kernel[-1]])[:count]
+    made = tf.shape(gradient)
+    padded = tf.pad(gradient, [(0, 0), *((0, reach) for reach in reaches), (0, 0)])
+    count = maximum(_dim(padded, 0) * math.prod(grid) - offset(reaches), 0)
+    gradient = tf.reshape(padded, [-1, kernel[-1]])[:count]
     phases, taps = dict[tuple[int, ...], tf.Tensor](), list[tf.Tensor]()
     for tap in product(*map(range, kernel[:-2])):
         rows, phase = zip(*map(divmod, tap, strides), strict=True)
@@ -109,7 +110,30 @@ def filter_gradient(op: tf.Operation, image: tf.Tensor, gradient: tf.Tensor) -> 
         with tf.control_dependencies(taps[-_AT_ONCE:][:1]):
             shifted = phases[phase][offset(rows) : offset(rows) + count]
         taps.append(tf.matmul(shifted, gradient, transpose_a=True))
-    return tf.reshape(tf.stack(taps), kernel)
+    return _mended(op, tf.reshape(tf.stack(taps), kernel), image, padded, made)
+
+
+def _mended(
+    op: tf.Operation, result: tf.Tensor, image: tf.Tensor, padded: tf.Tensor, made: tf.Tensor
+) -> tf.Tensor:
+    """A filter's gradient, with each tap that is not finite worked out again by selection.
+
+    On the common grid, a tap also meets pixels that it does not read, and multiplies them by the
+    gradient's padding. That adds nothing, unless such a pixel is NaN or infinite. Selecting takes a
+    copy for each tap, and 15% to 40% more time, so it is kept for the taps that need it.
+    """
+    kernel, strides = _kernel(op), op.get_attr("strides")
+    spoiled = tf.where(~tf.reduce_all(tf.math.is_finite(result), [-2, -1]))
+
+    def mend(at: tf.Tensor, result: tf.Tensor) -> list[tf.Tensor]:
+        begin = tf.pad(tf.cast(spoiled[at], tf.int32), [(1, 1)])
+        end = begin + made * strides
+        pixels = tf.strided_slice(image, begin, end, strides, end_mask=1 << len(strides) - 1)
+        gradient = tf.reshape(tf.slice(padded, begin * 0, made), [-1, kernel[-1]])
+        tap = tf.matmul(tf.reshape(pixels, [-1, kernel[-2]]), gradient, transpose_a=True)
+        return [at + 1, tf.tensor_scatter_nd_update(result, [spoiled[at]], [tap])]
+
+    return loops.loop(lambda at, _: at < tf.shape(spoiled)[0], mend, [tf.constant(0), result])[1]
 
 
 def _kernel(op: tf.Operation) -> tf.TensorShape:

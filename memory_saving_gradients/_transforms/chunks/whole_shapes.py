@@ -73,8 +73,10 @@ class WholeShapes:
         if op.type == "Tile":
             pairs = zip(self.of(op.inputs[0]), self.values(op.inputs[1], rank), strict=True)
             return list(map(symbols.product, pairs))
-        if op.type in op_types.PADS:
+        if op.type in op_types.PADS | {"MirrorPadGrad"}:
             source, pads = self.of(op.inputs[0]), self.values(op.inputs[1], 2 * rank)
+            if op.type == "MirrorPadGrad":
+                pads = [symbols.product([-1, pad]) for pad in pads]
             return list(map(symbols.total, zip(source, pads[::2], pads[1::2], strict=True)))
         if op.type in op_types.ALL_REDUCTIONS and len(source := self.of(op.inputs[0])) == rank:
             return self._reduced(source, op.inputs[1])
@@ -85,8 +87,9 @@ class WholeShapes:
         if labels is None:
             return [None] * rank
         rows = list(zip(operands(tensor.op), labels.inputs, strict=True))
+        proved = {label for row in labels.inputs for label in row} - labels.guessed - {None}
         alike = (
-            [self.of(t)[row.index(label)] for t, row in rows if label is not None and label in row]
+            [self.of(t)[row.index(label)] for t, row in rows if label in proved and label in row]
             for label in labels.outputs[tensor.value_index]
         )
         return [

@@ -13,7 +13,7 @@ import tensorflow as tf
 from ..._tensorflow import op_types
 from .labels import labels_of, slice_slots, static_axes
 from .sizes import Sizes
-from .spans import ceil_div, maximum
+from .spans import ceil_div, maximum, where
 from .windows import Indexed, Mirror, Placed, Stencil, Window, from_the_start
 
 Rule = Callable[[tf.Operation, Sizes], Iterable[Window]]
@@ -215,7 +215,7 @@ def _total(*lengths: Any) -> Any:
 
 
 def _passes(length: Any, extent: int, stride: int, *pads: Any) -> Any:
-    return (_total(length, *pads) - extent) // stride + 1
+    return maximum((_total(length, *pads) - extent) // stride + 1, 0)
 
 
 def _spread(length: Any, stride: int, *crops: Any) -> Any:
@@ -224,7 +224,7 @@ def _spread(length: Any, stride: int, *crops: Any) -> Any:
 
 def _piece(length: Any, at: int, *sizes: Any) -> Any:
     """One size may be -1, and takes what the others leave."""
-    return maximum(sizes[at], length - _total(*sizes) + sizes[at])
+    return where(sizes[at] < 0, length - _total(*sizes) + sizes[at], sizes[at])
 
 
 def _sliced(length: Any, begin: Any, end: Any, stride: int) -> Any:
