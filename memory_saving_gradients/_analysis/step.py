@@ -171,17 +171,17 @@ def inputs_first(
     roots: Sequence[tf.Operation], follow: Callable[[tf.Tensor], bool]
 ) -> list[tf.Operation]:
     """The roots in turn, each after the ops that it reads through tensors that `follow` accepts."""
-    return _depth_first(roots, lambda op: (t.op for t in op.inputs if follow(t)))
+    return depth_first(roots, lambda op: (t.op for t in op.inputs if follow(t)))
 
 
 def parents_first(
     roots: Sequence[tf.Operation], before: Mapping[tf.Operation, Sequence[tf.Operation]]
 ) -> list[tf.Operation]:
     """The roots that are in `before`, each after all that it lists for them, however deeply."""
-    return _depth_first([op for op in roots if op in before], before.__getitem__)
+    return depth_first([op for op in roots if op in before], before.__getitem__)
 
 
-def _depth_first(
+def depth_first(
     roots: Sequence[tf.Operation], before: Callable[[tf.Operation], Iterable[tf.Operation]]
 ) -> list[tf.Operation]:
     order: list[tf.Operation] = []

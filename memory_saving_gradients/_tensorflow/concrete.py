@@ -88,5 +88,9 @@ def result_count(function: Any) -> int:
     return int(function._delayed_rewrite_functions._num_inference_outputs)
 
 
+def results_of(function: Any) -> list[tf.Tensor]:
+    return list(function.graph.outputs[: result_count(function)])
+
+
 def function_attributes(function: Any) -> Any:
     return function.function_def.attr

@@ -12,6 +12,7 @@ from tensorflow.python.ops import (
 )
 
 from . import op_types
+from .graphs import attached
 
 
 def in_v1_control_flow(op: tf.Operation) -> bool:
@@ -25,8 +26,16 @@ def in_v1_control_flow(op: tf.Operation) -> bool:
 
 
 def has_v1_control_flow(graph: tf.Graph) -> bool:
+    """Whether it may have any. A v1 graph may have imported some, which leaves no record."""
+    if not graph.building_function or attached(graph, "v1 control flow", list):
+        return True
     keys = tf.compat.v1.GraphKeys.COND_CONTEXT, tf.compat.v1.GraphKeys.WHILE_CONTEXT
     return graph._get_control_flow_context() is not None or any(map(graph._collections.get, keys))
+
+
+def note_v1_control_flow(graph: tf.Graph) -> None:
+    """Of a function whose ops were loaded or copied, and so have no contexts."""
+    attached(graph, "v1 control flow", list[bool])[:] = [True]
 
 
 def current_pivot(graph: tf.Graph) -> tf.Operation | None:

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.framework import auto_control_deps, function_def_to_graph, ops
 
 from .graphs import attached, copy_handle_data, op_definition
 
 # The priority at which tf.function watches variables being made.
 _OWN_SCOPE = 50
+# A function's attributes that say where it came from, or that its ops carry too.
+_MERE_NOTES = frozenset(
+    "_construction_context _disable_call_shape_inference _input_shapes _original_func_name "
+    "_XlaCompile _XlaScope _XlaSeparateCompiledGradients backward_function_name "
+    "forward_function_name".split()
+)
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
@@ -163,10 +169,23 @@ def is_compiled(attributes: Any) -> bool:
     return _has_flag(attributes, "_XlaMustCompile")
 
 
-def may_be_flattened(attributes: Any) -> bool:
-    """Compiled functions, and those that Grappler may swap for another, stay whole."""
-    whole = "_XlaMustCompile", "_noinline", "api_implements", "_implements"
-    return not any(_has_flag(attributes, name) for name in whole)
+def unknown_attribute(attributes: Any) -> str | None:
+    """One that may make a call do more than run its ops, as when Grappler swaps the function."""
+    known = _MERE_NOTES | ({"_XlaMustCompile", "_noinline"} if is_compiled(attributes) else set())
+    return min(
+        (name for name in {*attributes} - known if _has_flag(attributes, name)), default=None
+    )
+
+
+def must_run(op: tf.Operation) -> bool:
+    """Whether a `tf.function` runs such an op even if nothing reads it. It does not run a draw."""
+    return op_definition(op.type) is None or auto_control_deps.op_is_stateful(op)
+
+
+def run_out_of_turn(op: tf.Operation) -> None:
+    """The function being traced then runs the op, but makes no other effect wait for it."""
+    if manager := op.graph.experimental_acd_manager:
+        manager.run_independently(op)
 
 
 def _has_flag(attributes: Any, name: str) -> bool:

@@ -62,6 +62,10 @@ def operation_count(graph: tf.Graph) -> int:
     return int(graph.num_operations())
 
 
+def newest_op(graph: tf.Graph) -> tf.Operation:
+    return graph.operations[-1]
+
+
 def create_op(
     graph: tf.Graph,
     op_type: str,

@@ -106,6 +106,7 @@ V1_CONTROL_FLOW = _family(
     "Enter Exit LoopCond Merge NextIteration RefEnter RefExit RefMerge RefNextIteration "
     "RefSwitch Switch"
 )
+V1_BRANCHING = _family("Merge RefMerge RefSwitch Switch")
 CALLS = _family("PartitionedCall StatefulPartitionedCall")
 LOOPS = _family("StatelessWhile While")
 BRANCHES = _family("Case If StatelessCase StatelessIf")

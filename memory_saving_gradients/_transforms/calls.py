@@ -88,7 +88,9 @@ class _Opener:
                 graphs.rewire(call, index, dummy(tensor))
 
     def shadow_forward(self, call: tf.Operation) -> None:
-        outputs = inline.replay(inline.body_of(call), list(call.inputs), self._shadow, (call,))
+        # A shadow never runs, so nothing may wait for one.
+        body, given = inline.body_of(call), list(call.inputs)
+        outputs = inline.replay(body, given, self._shadow, (call,), waits=lambda _: [])
         self._replace(call, outputs)
         visible = call.outputs[: functions.visible_outputs(call)]
         self._visible.update(zip(map(key, outputs), visible, strict=False))

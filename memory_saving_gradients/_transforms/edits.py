@@ -72,6 +72,7 @@ class Edits:
         if first not in second.control_inputs:
             self._undo.callback(graphs.remove_control_input, second, first)
             graphs.add_control_input(second, first)
+            _orders(second.graph).add((first, second))
 
     def shield(self, op: tf.Operation) -> None:
         """From Grappler. A copy that is taken back must not be, or it would still run."""
@@ -109,6 +110,17 @@ def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> No
 def _originals(graph: tf.Graph) -> Originals:
     """By reader and input."""
     return graphs.attached(graph, "originals", dict)
+
+
+def _orders(graph: tf.Graph) -> set[tuple[tf.Operation, tf.Operation]]:
+    """The control edges that plans have added."""
+    return graphs.attached(graph, "orders", set)
+
+
+def stock_waits(op: tf.Operation) -> list[tf.Operation]:
+    """The op's control inputs, without those that a plan has added."""
+    added = _orders(op.graph)
+    return [before for before in op.control_inputs if (before, op) not in added]
 
 
 def _copied(graph: tf.Graph) -> Originals:

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from ..._analysis import bodies, contents, effects
 from ..._tensorflow import graphs, op_types
+from .. import inline
 from ..change import Change
 from .pairs import pairs_in
 
@@ -19,7 +20,8 @@ def why_closed(change: Change, op: tf.Operation) -> str:
     if is_open(change, op):
         return "is replayed already, from its inputs, draws and carries"
     if op.type in op_types.CALLS:
-        return "is a call that must stay whole. Put checkpoint or scan inside it"
+        reason = f", as {why}" if (why := inline.why_called(op)) else ""
+        return f"is a call that must stay whole{reason}. Put checkpoint or scan inside it"
     pairs = pairs_in(change.extraction.step.backward, lambda _: False)
     if not any(pair.forward is op for pair in pairs):
         return (

@@ -25,12 +25,11 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
     home = _home()
 
     def twin_of(function: Any) -> Any:
-        attributes = concrete.function_attributes(function)
-        is_compiled = functions.is_compiled(attributes)
+        is_compiled = functions.is_compiled(concrete.function_attributes(function))
         if (
             _home() is not home
             or not concrete.result_count(function)
-            or not (is_compiled or functions.may_be_flattened(attributes))
+            or not inline.may_inline(function, is_compiled_here=True)
             or not function.graph.saveable
         ):
             return None
