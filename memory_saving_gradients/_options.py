@@ -58,6 +58,8 @@ class Owner:
     """The planner takes limits to be this many times as high. None until a step is measured."""
     ceiling: int = 0
     """A peak to stay under, where no limit is named."""
+    gathered: int = 0
+    """How many more results are held beside the step's own, where an execution has several steps."""
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ def _train(model: Any, batch: tuple[Any, ...], options: Options) -> Any:
     """The class's own step, whatever `enable` has put on the model."""
     step = type(model).train_step
     if isinstance(step, tf.types.experimental.GenericFunction):
-        step = step.python_function
+        step = autograph.python_function(step)
     with named_metrics, switch.in_this_thread(lambda: options):
         return autograph.converted(step)(model, batch if batch[1:] else batch[0])
 

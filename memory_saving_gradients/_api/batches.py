@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from .._tensorflow.keras_classes import keras_package
+from .._tensorflow.keras_classes import keras_package, steps_per_execution
 
 
 class Seen(NamedTuple):
@@ -15,6 +15,8 @@ class Seen(NamedTuple):
     """Each replica's, as values or as specs. None if they cannot be seen."""
     feed: Callable[[], Any]
     """Gives an iterator over them, anew for each try."""
+    argument: Any
+    """What stock Keras would call its `tf.function` with."""
 
 
 class _OneBatch(NamedTuple):
@@ -28,8 +30,8 @@ class _OneBatch(NamedTuple):
 
 def look_at(model: Any, iterator: Any, is_python: bool) -> Seen:
     """Takes one execution's batches. `is_python` says that the step's function is not traced."""
-    strategy, count = model.distribute_strategy, model.steps_per_execution or 1
-    count, unseen = int(tf.convert_to_tensor(count)), Seen(None, lambda: iterator)
+    strategy, count = model.distribute_strategy, steps_per_execution(model)
+    unseen = Seen(None, lambda: iterator, iterator)
     is_python = is_python and keras_package(model) == "keras"
     if isinstance(iterator, tf.distribute.DistributedIterator):
         # Workers see different batches, and their collectives would not match if one retraced.
@@ -47,8 +49,10 @@ def look_at(model: Any, iterator: Any, is_python: bool) -> Seen:
     if not batches or isinstance(iterator, list):
         return unseen._replace(batches=local)
     if isinstance(iterator, tf.data.Iterator) and not (is_python and count == 1):
-        return Seen(local, functools.partial(_replayed, batches, iterator.element_spec))
-    return Seen(local, lambda: iter(batches) if is_python else _OneBatch(batches[0]))
+        return Seen(local, functools.partial(_replayed, batches, iterator.element_spec), iterator)
+    if is_python:
+        return Seen(local, lambda: iter(batches), batches[0])
+    return Seen(local, lambda: _OneBatch(batches[0]), iterator)
 
 
 def leaves(batch: Any) -> list[Any]:

@@ -7,7 +7,7 @@ neither. A bucket grows by a fixed factor when it is outgrown, which keeps the t
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import tensorflow as tf
 from .._analysis.shapes import Shape
 from .._report.plan import Plan
 from .._tensorflow import graphs
+from .._transforms.streams import Streams
 from .batches import leaves
 
 # An axis that outgrows its plan is planned this much larger. A length that grows a hundredfold then
@@ -50,6 +51,14 @@ def _joined(old: Sizes, new: Sizes, growth: float = 1) -> Sizes:
     return old | {p: tuple(map(grown, old.get(p, shape), shape)) for p, shape in new.items()}
 
 
+@dataclass
+class Functions:
+    outer: Any = None
+    """The one that Keras makes."""
+    inner: Any = None
+    """What stands for a step that the user has made a `tf.function` of its own."""
+
+
 @dataclass(eq=False)
 class Bucket:
     sizes: Sizes
@@ -60,9 +69,8 @@ class Bucket:
     """Whether no such batch was fed, so that it is given up if no plan for it meets the limit."""
     is_open: bool = False
     """Whether a trace rests on the sizes."""
-    function: Any = None
-    inner: Any = None
-    """What stands for a step that the user has made a `tf.function` of its own."""
+    functions: dict[Streams | None, Functions] = field(default_factory=dict)
+    """One for each trace of stock's that it stands for. With no seeded draws, any stands for all."""
     plan: Plan | None = None
     steps: int = 0
     """Since the last trace."""

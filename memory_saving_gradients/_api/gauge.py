@@ -33,7 +33,7 @@ class Gauge:
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         self._stretch: float | None = None
-        self._tightenings = 0
+        self._tightenings, self._why_stuck = 0, "no leaner plan was found"
 
     def stretch(self, bucket: Bucket) -> float | None:
         """Room to spare counts only at the sizes that showed it, and a lack of room at all."""
@@ -83,7 +83,7 @@ class Gauge:
                 options.said.add(_PASSED)
                 warnings.warn(
                     f"{limit.asked} {_PASSED}: a step of {details.work} took "
-                    f"{format_bytes(used)}, and no leaner plan was found. "
+                    f"{format_bytes(used)}, and {self._why_stuck}. "
                     + ways_out(limit, details.batch, result=details.result_bytes),
                     stacklevel=2,
                 )
@@ -91,6 +91,10 @@ class Gauge:
             bucket.stretch = stretch
             return result, True
         return result, False
+
+    def stop_correcting(self, why: str) -> None:
+        """From now on, a step that passes its limit only warns, with this reason."""
+        self._tightenings, self._why_stuck = _MOST_TIGHTENINGS, why
 
     @property
     def is_tightened(self) -> bool:

@@ -7,11 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import tensorflow as tf
+
 from .._analysis.checkpoints import reject_keras_tensor
 from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._pipeline.limits import device_total
 from .._report.plan import beside, last_plan, remember
-from .._tensorflow import autograph
+from .._tensorflow import autograph, functions
 from .._tensorflow.keras_classes import is_keras, keras_package
 from .._tensorflow.keras_data import data_on_host
 from .._tensorflow.patching import override, wrap
@@ -169,11 +171,16 @@ class _Enabled:
             before = getattr(model, name)
             make(*args, **kwargs)
             if getattr(model, name) is not before:
-                setattr(model, name, runner.watch(getattr(model, name), remake))
+                made = getattr(model, name)
+                setattr(model, name, runner.watch(made, functools.partial(remake, made)))
             self._review(kind)
             return getattr(model, name)
 
-        def remake() -> Any:
+        def remake(first: Any) -> Any:
+            is_traced = isinstance(first, tf.types.experimental.GenericFunction)
+            if is_traced and keras_package(model) == "tf_keras":
+                # Near an epoch's end it would make one for a single step, and later skip batches.
+                return functions.traced_like(first, first.python_function)
             watching = getattr(model, name)
             make(force=True)
             fresh = getattr(model, name)

@@ -1,7 +1,9 @@
 """Runs one of a Keras model's three steps: picks a trace for each batch, and watches it."""
 
+import contextlib
 import re
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,17 +16,21 @@ from .._analysis.constants import static_bytes
 from .._mistakes import UsageError
 from .._options import Options, Owner
 from .._pipeline.advice import less_input
+from .._pipeline.forward_step import steps_in_turn
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
-from .._tensorflow import cards, keras_classes, keras_data
+from .._tensorflow import cards, keras_classes, keras_data, seeds
+from .._transforms.streams import Streams
 from .batches import Seen, leaves, look_at
-from .buckets import Bucket, Buckets, Sizes, sizes_of
+from .buckets import Bucket, Buckets, Functions, Sizes, sizes_of, volume
 from .gauge import Gauge
+from .stock_traces import StockTraces
 
 WORK = {"train": "training", "test": "evaluation", "predict": "prediction"}
 
 # A plan is made anew once other tensors have taken this share of the room that it left.
 _CROWDED = 0.5
+_OUTGROWN = "is larger than those that the step was planned for"
 
 Function = Callable[[Any], Any]
 
@@ -38,7 +44,12 @@ class Run:
     """One call of the step's function."""
 
     bucket: Bucket
+    functions: Functions
     batches: list[Any] | None = None
+    streams: Streams | None = None
+    """None where the step is never traced again, and so keeps its own."""
+    seeds: contextlib.ExitStack | None = None
+    """Set once a trace has begun. It takes back what that trace has done to the layers' seeds."""
     is_given_up: bool = False
     others: dict[str, int] = field(default_factory=dict)
     """By device: the bytes that are neither the model's nor the batch's, when a trace began."""
@@ -51,6 +62,9 @@ class Runner:
         self._buckets, self._gauge = Buckets(), Gauge(model.distribute_strategy)
         self._unseen = Bucket({})
         """For batches that cannot be looked at, and for calls of the step from elsewhere."""
+        self._stock = StockTraces()
+        self._only: Run | None = None
+        """Set if no trace can take over another's seeded draws. That run's function serves all."""
         self._remake: Callable[[], Function] | None = None
         self._spare: Function | None = None
         self._last: Function | None = None
@@ -60,6 +74,19 @@ class Runner:
         self.plan: Plan | None = None
         """That of the last step."""
         self.has_run = False
+        self.steps = 1
+        """The most in one execution. tf-keras lowers its own count for an epoch's last."""
+
+    @property
+    def is_predicting(self) -> bool:
+        return self._kind == "predict"
+
+    def calls_once(self, is_nested: bool) -> bool:
+        """Whether only one op calls the function that holds the step, which may be a nested one."""
+        if self.steps == 1 and not getattr(self._model, "autotune_steps_per_execution", False):
+            return True
+        is_unrolled = getattr(self._model, "unrolled_steps_per_execution", 1) > 1
+        return not (is_nested if self.is_predicting else is_unrolled)
 
     @property
     def plans(self) -> list[Plan]:
@@ -72,29 +99,37 @@ class Runner:
         return getattr(self._thread, "run", None) or (self._latest if is_replica else None)
 
     @property
-    def bucket(self) -> Bucket:
-        """That of the trace now under way."""
-        return run.bucket if (run := self.run) else self._unseen
+    def functions(self) -> Functions:
+        """Those of the trace now under way."""
+        return (self.run or self._from_elsewhere()).functions
+
+    def _from_elsewhere(self) -> Run:
+        return Run(self._unseen, self._unseen.functions.setdefault(None, Functions()))
 
     def watch(self, function: Function, remake: Callable[[], Function]) -> Function:
         """`remake` gives another such function, which has no traces yet."""
         self._spare, self._last, self._remake = function, None, remake
         self._is_python = not isinstance(function, tf.types.experimental.GenericFunction)
+        self._stock, self._only = StockTraces(), None
+        self.steps = keras_classes.steps_per_execution(self._model)
         self.forget()
 
         def watching(iterator: Any) -> Any:
             if not (tf.executing_eagerly() and self._source()):
                 return (self._last or function)(iterator)
-            return self._step(look_at(self._model, iterator, self._is_python))
+            has_several = self.is_predicting and self.steps > 1
+            with steps_in_turn() if has_several else contextlib.nullcontext():
+                return self._step(look_at(self._model, iterator, self._is_python))
 
         return watching
 
     def forget(self, is_stale: Callable[[Plan], bool] | None = None) -> None:
         """Each bucket keeps its sizes, and is traced again when it is next used."""
+        if self._only:
+            return
         for bucket in (*self._buckets.all, *[self._unseen] * (is_stale is None)):
             if is_stale is None or (bucket.plan and is_stale(bucket.plan)):
-                bucket.function = bucket.inner = bucket.plan = None
-                bucket.is_open = False
+                bucket.functions, bucket.plan, bucket.is_open = {}, None, False
 
     def make_room(self, total: Callable[[str], int]) -> None:
         """For tensors that have come since a plan was made, such as an optimizer's state."""
@@ -109,8 +144,12 @@ class Runner:
 
     def owner(self, ceiling: int) -> tuple[Bucket, Owner]:
         """For a trace that starts now."""
-        run = self.run or Run(self._unseen)
+        run = self.run or self._from_elsewhere()
         bucket, options = run.bucket, self._source()
+        steps = self.steps = max(self.steps, keras_classes.steps_per_execution(self._model))
+        if run.streams and not run.seeds:
+            run.seeds = contextlib.ExitStack()
+            seeds.restore_layers(run.seeds, self._model)
 
         def held(device: str) -> int:
             return run.others.get(device, 0) + self._own_bytes(device)
@@ -127,13 +166,15 @@ class Runner:
             device = costs.device_name(tf.no_op().device if tf.inside_function() else "")
             fed = [t for t in leaves(run.batches) if isinstance(t, tf.Tensor)]
             here = sum(static_bytes(t) for t in fed if costs.device_name(t.device) == device)
+            here //= steps  # A plan counts one batch of an execution.
             run.others.setdefault(
                 device, max(cards.in_use(device) - self._own_bytes(device) - here, 0)
             )
-        is_following = run.batches is not None
-        return bucket, Owner(
-            on_plan, held, WORK[self._kind], is_following, self._gauge.stretch(bucket), ceiling
-        )
+        is_following, stretch = run.batches is not None, self._gauge.stretch(bucket)
+        # The other steps' predictions, and all of them once more as they are joined.
+        gathered = 2 * steps - 1 if self.is_predicting and steps > 1 else 0
+        work = WORK[self._kind]
+        return bucket, Owner(on_plan, held, work, is_following, stretch, ceiling, gathered)
 
     def _own_bytes(self, device: str) -> int:
         """Of the model's variables and its optimizer's. A step of evaluation touches only some."""
@@ -143,9 +184,9 @@ class Runner:
     def _step(self, seen: Seen) -> Any:
         fed, options = sizes_of(seen.batches or ()), self._source()
         while True:
-            run = self._thread.run = self._latest = Run(self._bucket(seen, fed), seen.batches)
+            run = self._thread.run = self._latest = self._start(seen, fed)
             try:
-                result = self._watched(run, partial(run.bucket.function, seen.feed()), fed, options)
+                result = self._watched(run, partial(run.functions.outer, seen.feed()), fed, options)
             except tf.errors.ResourceExhaustedError as error:
                 advice = _when_out_of_memory(error, run.bucket.plan, options, self._kind)
                 raise type(error)(
@@ -159,18 +200,49 @@ class Runner:
                 continue
             finally:
                 self._thread.run = self._latest = None
+                self._end(run)
             self.has_run = True
-            is_kept_off = self._kind == "predict" and options and options.device_memory is not None
+            is_kept_off = self.is_predicting and options and options.device_memory is not None
             return keras_data.to_host(result) if is_kept_off else result
 
-    def _bucket(self, seen: Seen, fed: Sizes) -> Bucket:
+    def _start(self, seen: Seen, fed: Sizes) -> Run:
         with self._lock:
-            bucket = self._unseen if seen.batches is None else self._buckets.find(fed)
-            if bucket.function is None:
+            if seen.batches is None:
+                run = self._from_elsewhere()
+            else:
+                bucket, streams = self._buckets.find(fed), self._stock.find(seen.argument)
+                own = self._only.functions if self._only else Functions()
+                run = Run(bucket, bucket.functions.setdefault(streams, own), seen.batches, streams)
+            if run.functions.outer is None:
                 assert self._remake
-                bucket.function, self._spare = self._spare or self._remake(), None
-            self._last = bucket.function
-            return bucket
+                run.functions.outer, self._spare = self._spare or self._remake(), None
+            self._last = run.functions.outer
+            return run
+
+    def _end(self, run: Run) -> None:
+        if not (run.streams and run.seeds):
+            return
+        if run.streams.is_traced or run.is_given_up:
+            run.seeds.close()  # Stock Keras would not have made this trace.
+        else:
+            self._stock.note_traced(run.streams)
+        if run.streams.unshared:
+            self._only = replace(run, batches=None)
+            self._gauge.stop_correcting(_why_not_traced(run.streams))
+
+    def _warn_if_outgrown(self, fed: Sizes, options: Options) -> None:
+        """Where one function serves all sizes, and has not been traced for these."""
+        assert self._only and self._only.streams
+        planned = self._only.bucket
+        is_larger = planned.is_open and volume(fed) > volume(planned.sizes)
+        if is_larger and not options.may_grow and _OUTGROWN not in options.said:
+            options.said.add(_OUTGROWN)
+            warnings.warn(
+                f"This batch {_OUTGROWN}, and {_why_not_traced(self._only.streams)}. So the limit "
+                "may not hold. Pass the largest shapes as shape_hints, or draw from a "
+                "SeedGenerator or a tf.random.Generator.",
+                stacklevel=2,
+            )
 
     def _watched(
         self, run: Run, step: Callable[[], Any], fed: Sizes, options: Options | None
@@ -182,12 +254,19 @@ class Runner:
             result, is_wrong = self._gauge.run(step, bucket, fed, options)
         else:
             result = step()
+        if self._only and options and run.batches and not bucket.plan:
+            self._warn_if_outgrown(fed, options)
+            bucket.plan = self.plan
         if not bucket.steps and run.batches:
             self._buckets.prune(bucket)
         self.plan, bucket.steps = bucket.plan, bucket.steps + 1
         if is_wrong:
             self.forget(lambda plan: self._gauge.is_tightened or plan is self.plan)
         return result
+
+
+def _why_not_traced(streams: Streams) -> str:
+    return f"a new plan would restart the random numbers of a seeded {streams.unshared}"
 
 
 def _when_out_of_memory(

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from .._options import Checked, Options
 from .._pipeline.forward_step import plan_when_traced
-from .._tensorflow import autograph, functions
+from .._tensorflow import autograph, control_flow, functions, graphs, keras_classes
 from .._tensorflow.keras_metrics import named_metrics
 from .._transforms.inline import inlining_calls
 from . import switch
@@ -42,24 +42,26 @@ class Tracer:
         if not isinstance(step, tf.types.experimental.GenericFunction):
             return self._planned(step)
         # Its own traces are cached, with or without the rewrite, and whatever their sizes.
-        inner, is_compiled = self._planned(step.python_function), functions.is_jit_compiled(step)
+        inner = self._planned(autograph.python_function(step), is_nested=True)
 
         @autograph.unconverted
         def traced(*args: Any, **kwargs: Any) -> Any:
             if not (self._trains or self._runner.run):
                 return step(*args, **kwargs)
-            bucket = self._runner.bucket
-            if bucket.inner is None:
-                bucket.inner = tf.function(inner, jit_compile=is_compiled, reduce_retracing=True)
-            return bucket.inner(*args, **kwargs)
+            own = self._runner.functions
+            if own.inner is None:
+                own.inner = functions.traced_like(step, inner)
+            return own.inner(*args, **kwargs)
 
         return traced
 
-    def _planned(self, step: Step) -> Step:
+    def _planned(self, step: Step, is_nested: bool = False) -> Step:
         @autograph.unconverted
         def planned(data: Any, *args: Any, **kwargs: Any) -> Any:
+            converted = autograph.converted(step)
+
             def call(data: Any) -> Any:
-                return autograph.converted(step)(data, *args, **kwargs)
+                return converted(data, *args, **kwargs)
 
             # A function of the user's own that predicts may be exported, and is left as it is.
             options = self._source()
@@ -70,9 +72,24 @@ class Tracer:
                 hinted = self._for_batch(options, data)
                 rehearsal = partial(self._trace, call, options)
                 checked = rehearse(rehearsal, data, hinted.shape_hints, hinted)
-            return self._trace(call, options, data, checked)
+            result = self._trace(call, options, data, checked)
+            self._share_draws(is_nested)
+            return result
 
         return planned
+
+    def _share_draws(self, is_nested: bool) -> None:
+        """Once the function has its plan. XLA's stateful draws follow no seed to begin with."""
+        graph, run = tf.compat.v1.get_default_graph(), self._runner.run
+        if not (run and run.streams and functions.will_finish(graph)):
+            return
+        shared: list[bool] = graphs.attached(graph, "shares draws", list)
+        if not (shared or control_flow.compiled_by_xla(graph)):
+            shared.append(True)
+            replica = tf.distribute.get_replica_context() if is_nested else None
+            role = functions.depth(graph), replica and keras_classes.replica_number(replica)
+            is_once = self._runner.calls_once(is_nested)
+            functions.when_traced(graph, partial(run.streams.share, graph, role, is_once))
 
     def _own(self, options: Options) -> Options:
         if self._trains:

@@ -34,8 +34,9 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
         if plan and not (tried or share) and _is_roomy(options, plan):
             return None, checked
         name = (plan.peak_bytes, len(plan.recomputed), len(plan.chunked)) if plan else None
-        if name and name not in tried:
-            tried[name] = replace(checked, peak=count())
+        if plan and name and name not in tried:
+            gathered = options.owner.gathered if options.owner else 0
+            tried[name] = replace(checked, peak=count() + gathered * details_of(plan).result_bytes)
         return plan, tried[name] if name else checked
 
     share = options.budget.amount if options.budget and options.budget.is_share else 0

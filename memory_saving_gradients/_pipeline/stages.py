@@ -51,6 +51,8 @@ def differentiate(
         logger.warning("Nothing was rewritten: the losses are not tensors of one graph.")
         return stock(list(given))
     graph = symbolic[0].graph
+    if autograph.is_staging(graph):
+        return stock(list(map(_seed, losses, given)))
     selection = select(options, symbolic)
     hints = resolve_hints(graph, options.shape_hints)
 

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.core.function.trace_type import default_types
+from tensorflow.python.eager.polymorphic_function import tf_method_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,6 +45,22 @@ def exposing(wrapper: Function, original: Callable[..., Any]) -> Function:
         __wrapped__=original, __tf_tracing_type__=lambda _: default_types.Weakref(reference)
     )
     return wrapper
+
+
+def python_function(traced: Any) -> Callable[..., Any]:
+    """What a `tf.function` was made of. Of a method, it has a stand-in that only it can call."""
+    function: Callable[..., Any] = traced.python_function
+    method = getattr(function, "__original_wrapped__", None)
+    if method and isinstance(method.__self__, tf_method_target.TfMethodTarget):
+        return types.MethodType(method.__func__, method.__self__.target)
+    return function
+
+
+def is_staging(graph: tf.Graph) -> bool:
+    """Whether AutoGraph traces a loop's body there only to learn what it defines. It never runs."""
+    return bool(
+        graph.building_function and graph.name == "tmp" and not graph._add_control_dependencies
+    )
 
 
 def converted(function: Callable[..., Any]) -> Callable[..., Any]:

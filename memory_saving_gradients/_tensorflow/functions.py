@@ -192,5 +192,17 @@ def _has_flag(attributes: Any, name: str) -> bool:
     return name in attributes and bool(attributes[name].b or not attributes[name].HasField("b"))
 
 
-def is_jit_compiled(function: Any) -> bool | None:
-    return function._jit_compile
+def traced_like(model: Any, function: Callable[..., Any]) -> Any:
+    """A `tf.function` of `function`, with the options of another."""
+    return tf.function(
+        function,
+        input_signature=model.input_signature,
+        autograph=model._autograph,
+        jit_compile=model._jit_compile,
+        reduce_retracing=True,
+    )
+
+
+def depth(graph: tf.Graph) -> int:
+    """How many functions, branches and loops lie round the graph's ops."""
+    return 1 + depth(graph.outer_graph) if graph.building_function else 0

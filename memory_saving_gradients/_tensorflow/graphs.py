@@ -1,6 +1,7 @@
 """Ops, edges and handles of a graph."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -152,6 +153,12 @@ def set_device(op: tf.Operation, device: str) -> None:
 def op_definition(op_type: str) -> Any:
     """None for an op that calls a function by its name."""
     return op_def_registry.get(op_type)
+
+
+@functools.cache
+def takes_attribute(op_type: str, name: str) -> bool:
+    definition = op_definition(op_type)
+    return definition is not None and any(attribute.name == name for attribute in definition.attr)
 
 
 def is_reference(dtype: tf.DType) -> bool:

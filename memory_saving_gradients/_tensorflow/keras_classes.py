@@ -24,6 +24,15 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers())
 
 
+def replica_number(replica: tf.distribute.ReplicaContext) -> Any:
+    return replica._replica_id
+
+
+def steps_per_execution(model: Any) -> int:
+    with tf.init_scope():
+        return int(tf.convert_to_tensor(model.steps_per_execution or 1))
+
+
 def variables_of(model: Any) -> list[tf.Variable]:
     """With its optimizer's, and each replica's. The model need not be built."""
     state = getattr(getattr(model, "optimizer", None), "variables", ())
