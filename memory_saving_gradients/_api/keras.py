@@ -20,6 +20,7 @@ from .._tensorflow.patching import override, wrap
 from ..policies import Policy
 from . import switch
 from .imports import when_imported
+from .inner_models import InnerUse
 from .keras_running import WORK, Runner
 from .keras_tracing import Tracer
 
@@ -142,6 +143,7 @@ class _Enabled:
         model.train_step.enabled = self
         # What was traced before a patch stays as it is.
         if not is_patch:
+            InnerUse(self._undo, model)
             self._retrace()
 
     def _options(self) -> Options | None:

@@ -87,7 +87,8 @@ class Tracer:
         if not (shared or control_flow.compiled_by_xla(graph)):
             shared.append(True)
             replica = tf.distribute.get_replica_context() if is_nested else None
-            role = functions.depth(graph), replica and keras_classes.replica_number(replica)
+            depth = len(functions.graphs_around(graph))
+            role = depth, replica and keras_classes.replica_number(replica)
             is_once = self._runner.calls_once(is_nested)
             functions.when_traced(graph, partial(run.streams.share, graph, role, is_once))
 

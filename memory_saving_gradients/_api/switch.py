@@ -55,6 +55,10 @@ def current_options() -> Options:
     return _everywhere[-1]()
 
 
+def is_on() -> bool:
+    return bool(_thread.source or _everywhere)
+
+
 def _current() -> Source | None:
     # A gradient formula that takes gradients itself is part of the rewrite already under way.
     return None if is_differentiating() else _thread.source or next(reversed(_everywhere), None)

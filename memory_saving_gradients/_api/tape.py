@@ -13,6 +13,7 @@ from .._pipeline.stages import differentiate
 from .._tensorflow import autograph, concrete
 from .._tensorflow.differentiation import differentiated_parts
 from .._transforms import taped_calls
+from .._transforms.edits import watch_taped_gradients
 from ..policies import Policy
 
 logger = logging.getLogger("memory_saving_gradients")
@@ -61,6 +62,8 @@ class GradientTape(tf.GradientTape):
             is_here = tf.compat.v1.get_default_graph() is graph
             return is_here and taped_calls.inlined(function, inputs)
 
+        if not tf.executing_eagerly():
+            watch_taped_gradients(graph)
         if tf.inside_function():
             self._inlining.enter_context(concrete.substituting_other_calls(inlined))
         return entered

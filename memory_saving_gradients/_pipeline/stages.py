@@ -13,8 +13,9 @@ from .._analysis.shapes import resolve_hints
 from .._analysis.step import GradientCall, tensors_in
 from .._options import Options
 from .._report import progress
-from .._tensorflow import autograph, control_flow, graphs
+from .._tensorflow import autograph, control_flow, formulas, graphs
 from .._transforms.calls import opened_calls
+from .._transforms.edits import watch_taped_gradients
 from .._transforms.fallback import surviving
 from .._transforms.loops.hook import noting_pairs
 from .._transforms.loops.offers import keeping
@@ -53,6 +54,8 @@ def differentiate(
     graph = symbolic[0].graph
     if autograph.is_staging(graph):
         return stock(list(map(_seed, losses, given)))
+    if formulas.is_recording():
+        watch_taped_gradients(graph)
     selection = select(options, symbolic)
     hints = resolve_hints(graph, options.shape_hints)
 
@@ -60,9 +63,13 @@ def differentiate(
     first_new, count = graphs.next_creation_index(graph), graphs.operation_count(graph)
     with graph.as_default(), tf.name_scope("gradients_seed"):
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
+    # For a persistent tape, TensorFlow differentiates a call until that adds no op, as opening would.
+    is_repeated = any(map(formulas.is_watched, symbolic)) and not formulas.is_recorded_once(
+        symbolic
+    )
     _thread.depth += 1
     try:
-        with noting_pairs(graph, None if options.is_plain else keeping(options)):
+        with noting_pairs(graph, None if options.is_plain or is_repeated else keeping(options)):
             gradients = stock(seeds)
     finally:
         _thread.depth -= 1

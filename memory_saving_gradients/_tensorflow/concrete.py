@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
-from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.ops import resource_variable_ops
 
+from .control_flow import compiled_by_xla
 from .patching import Shared, wrap
 
 # Gets a concrete function. Returns one to call in its place, on all its inputs, or None.
@@ -21,6 +22,7 @@ Fallback = Callable[[Any, list[Any]], Any]
 
 class _Thread(threading.local):
     substitute: Substitute | None = None
+    caller: tuple[tf.Graph, bool] | None = None
 
 
 _thread = _Thread()
@@ -69,7 +71,30 @@ def _call(stock: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -
     return stock(function, *args, **kwargs)
 
 
-_calls = Shared(lambda undo: wrap(undo, concrete_function.ConcreteFunction, "_call_flat", _call))
+def _enter(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if tf.executing_eagerly():
+        return stock(*args, **kwargs)
+    graph, outer = tf.compat.v1.get_default_graph(), _thread.caller
+    _thread.caller = graph, compiled_by_xla(graph)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _thread.caller = outer
+
+
+def _hook(undo: contextlib.ExitStack) -> None:
+    wrap(undo, concrete_function.ConcreteFunction, "_call_flat", _call)
+    wrap(undo, polymorphic_function.Function, "__call__", _enter)
+
+
+_calls = Shared(_hook)
+
+
+def is_caller_compiled() -> bool:
+    """While a compiled function is being called, its caller's graph passes for compiled too."""
+    graph = tf.compat.v1.get_default_graph()
+    caller, is_compiled = _thread.caller or (None, False)
+    return is_compiled if caller is graph else compiled_by_xla(graph)
 
 
 def call_on(function: Any, captures: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -17,7 +17,7 @@ from tensorflow.python.framework import composite_tensor_gradient
 from tensorflow.python.ops import gradients_util
 
 from .graphs import attached
-from .patching import wrap
+from .patching import for_good, wrap
 
 
 class Request(NamedTuple):
@@ -27,13 +27,14 @@ class Request(NamedTuple):
     """The losses' gradients, if they were given."""
     ends: Any
     """Where the walk back through the graph stops. None for a tape, which walks its own record."""
+    is_direct: bool = False
+    """Whether it is a call of `tf.gradients` itself, and no part of another op's gradient."""
 
 
 GraphHook = Callable[[Request, Callable[[], Any]], Any]
 
 _HELPER = inspect.signature(gradients_util._GradientsHelper)
 _TAPE = inspect.signature(imperative_grad.imperative_grad)
-_for_good = contextlib.ExitStack()
 
 
 @functools.cache
@@ -42,7 +43,8 @@ def surround_graph_gradients(hook: GraphHook) -> None:
         given = _HELPER.bind(*args, **kwargs).arguments
         _announce(given["ys"])
         forward = given.get("src_graph") or tf.compat.v1.get_default_graph()
-        request = Request(forward, given.get("grad_ys"), [given["xs"], given.get("stop_gradients")])
+        ends = [given["xs"], given.get("stop_gradients")]
+        request = Request(forward, given.get("grad_ys"), ends, given.get("src_graph") is None)
         return hook(request, lambda: stock(*args, **kwargs))
 
     def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +55,8 @@ def surround_graph_gradients(hook: GraphHook) -> None:
         request = Request(tf.compat.v1.get_default_graph(), given.get("output_gradients"), None)
         return hook(request, lambda: stock(*args, **kwargs))
 
-    wrap(_for_good, gradients_util, "_GradientsHelper", helper)
-    wrap(_for_good, imperative_grad, "imperative_grad", tape)
+    wrap(for_good, gradients_util, "_GradientsHelper", helper)
+    wrap(for_good, imperative_grad, "imperative_grad", tape)
 
 
 def before_gradients(graph: tf.Graph) -> list[Callable[[list[tf.Tensor]], None]]:
@@ -75,7 +77,7 @@ def surround_tape_gradients(hook: Callable[[], contextlib.AbstractContextManager
         with hook():
             return stock(*args, **kwargs)
 
-    wrap(_for_good, imperative_grad, "imperative_grad", tape)
+    wrap(for_good, imperative_grad, "imperative_grad", tape)
 
 
 def differentiated_parts(values: Sequence[Any]) -> list[Any]:

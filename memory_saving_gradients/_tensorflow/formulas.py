@@ -1,24 +1,35 @@
 """Stock gradients, tapes' recording, and gradient formulas of our own."""
 
 import contextlib
+import functools
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.eager import backprop_util, forwardprop_util, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
     gradients_impl,
     gradients_util,
 )
 
-from .graphs import intercepting_captures
+from .graphs import attached, intercepting_captures
+from .patching import for_good, wrap
 
 # Taken from where they are defined, which no patch touches, so that a patch cannot call itself.
 STOCK_GRADIENTS_MODULE = gradients_impl
 stock_gradients = gradients_impl.gradients
 stock_gradients_v2 = gradients_impl.gradients_v2
+
+
+class _Thread(threading.local):
+    piece: set[tf.Operation] | None = None
+
+
+_thread = _Thread()
 
 
 def set_gradient_type(op: tf.Operation, op_type: str) -> None:
@@ -60,6 +71,8 @@ def as_one_op(
     a function's has.
     """
     source = outputs[0].graph
+    made = {(op, index) for op in _between(outputs, inputs) for index in range(len(op.outputs))}
+    hidden_from_tapes(source).update(made - {(t.op, t.value_index) for t in outputs})
 
     def gradient(*seeds: Any) -> list[Any]:
         if fills_seeds:
@@ -69,9 +82,10 @@ def as_one_op(
         with unrecorded():
             fresh = [tf.identity(tf.convert_to_tensor(seed)) for _, seed in pairs]
         # Recording must be on here, since a custom gradient may use a tape of its own.
-        slopes = gradients_util._GradientsHelper(
-            [y for y, _ in pairs], list(inputs), fresh, stop_gradients=inputs, src_graph=source
-        )
+        with _only_through(_between(outputs, inputs)):
+            slopes = gradients_util._GradientsHelper(
+                [y for y, _ in pairs], list(inputs), fresh, stop_gradients=inputs, src_graph=source
+            )
         if is_recording() and tf.compat.v1.get_default_graph() is source:
             slopes = [None if s is None else tf.convert_to_tensor(s) for s in slopes]
             for (_, seed), passed in zip(pairs, fresh, strict=True):
@@ -81,6 +95,62 @@ def as_one_op(
         return list(slopes)
 
     record.record_operation("Checkpoint", list(outputs), list(inputs), gradient)
+
+
+def _between(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> set[tf.Operation]:
+    """The ops that a gradient may pass on its way from the outputs to the inputs."""
+    ends, found, pending = {tensor.op for tensor in inputs}, set(), list(outputs)
+    for tensor in pending:
+        if tensor.op not in found and tensor.op not in ends:
+            found.add(tensor.op)
+            pending += filter(may_have_gradient, tensor.op.inputs)
+    return found
+
+
+@contextlib.contextmanager
+def _only_through(piece: set[tf.Operation]) -> Iterator[None]:
+    """The next `tf.gradients` of this thread looks at no other ops.
+
+    It would walk all that follows from its inputs, and so the whole graph for each piece of it.
+    """
+    _narrow_walks()
+    _thread.piece = piece
+    try:
+        yield
+    finally:
+        _thread.piece = None
+
+
+@functools.cache
+def _narrow_walks() -> None:
+    def mark(stock: Callable[..., Any], starts: Any, reached: set[Any], graphs: Any) -> None:
+        piece, _thread.piece = _thread.piece, None
+        if piece is None:
+            stock(starts, reached, graphs)
+            return
+        readers = defaultdict[tf.Operation, list[tf.Operation]](list)
+        for op in piece:
+            for tensor in filter(may_have_gradient, op.inputs):
+                readers[tensor.op].append(op)
+        for op in (pending := list(starts)):
+            reached.add(op)
+            pending += readers.pop(op, ())
+
+    wrap(for_good, gradients_util, "_MarkReachedOps", mark)
+
+
+def hidden_from_tapes(graph: tf.Graph) -> set[tuple[tf.Operation, int]]:
+    """The tensors inside the pieces that tapes know as one op, each as its op and output."""
+    return attached(graph, "hidden from tapes", set)
+
+
+def may_have_gradient(tensor: tf.Tensor) -> bool:
+    return bool(backprop_util.IsTrainable(tensor))
+
+
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Whether a tape that is recording knows the tensor."""
+    return bool(record.should_record_backprop([tensor]))
 
 
 def copy_gradient(source: tf.Operation, target: tf.Operation) -> None:

@@ -203,6 +203,6 @@ def traced_like(model: Any, function: Callable[..., Any]) -> Any:
     )
 
 
-def depth(graph: tf.Graph) -> int:
-    """How many functions, branches and loops lie round the graph's ops."""
-    return 1 + depth(graph.outer_graph) if graph.building_function else 0
+def graphs_around(graph: tf.Graph) -> list[tf.Graph]:
+    """The functions, branches and loops that its ops lie in, from the graph itself outwards."""
+    return [graph, *graphs_around(graph.outer_graph)] if graph.building_function else []

@@ -1,5 +1,7 @@
 """Recognises Keras 3 and tf-keras objects without importing either."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +24,45 @@ def is_keras(item: object, class_name: str) -> bool:
 def sublayers(layer: Any) -> list[Any]:
     """A Keras layer and all those inside it."""
     return list(layer._flatten_layers())
+
+
+def has_own_weights(layer: Any) -> bool:
+    name = "_trainable_variables" if keras_package(layer) == "keras" else "_trainable_weights"
+    return bool(getattr(layer, name))
+
+
+def on_call(undo: contextlib.ExitStack, layer: Any, listener: Callable[[], None]) -> None:
+    """Tells the listener of each call of the layer, through a method that each call runs first.
+
+    Standing in for `call` would change what AutoGraph converts, and what a saved model holds.
+    """
+    name = "_check_super_called" if keras_package(layer) == "keras" else "_get_input_masks"
+    if name not in vars(layer):
+        vars(layer)[name] = _Listeners(getattr(layer, name))
+    listeners = vars(layer)[name]
+    listeners.all.append(listener)
+
+    @undo.callback
+    def remove() -> None:
+        listeners.all.remove(listener)
+        if not listeners.all:
+            del vars(layer)[name]
+
+
+class _Listeners:
+    """Stands in for a bound method. Several models may share a layer."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method, self.all = method, list[Callable[[], None]]()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for listener in self.all:
+            listener()
+        return self._method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the layer has no listeners."""
+        return _Listeners, (self._method,)
 
 
 def replica_number(replica: tf.distribute.ReplicaContext) -> Any:

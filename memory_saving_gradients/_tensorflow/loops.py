@@ -43,11 +43,15 @@ def surround_gradients(hook: GradientHook) -> None:
 def _distinct_inputs(op: tf.Operation) -> Iterator[None]:
     """An inlined conditional may be given one tensor twice, and its gradient would lose one."""
     inputs, seen = list(op.inputs)[1:] if op.type in op_types.BRANCHES else [], set()
+    # For a persistent tape, TensorFlow differentiates again until no new op turns up.
+    twins: dict[tuple[int, int], tf.Tensor] = graphs.attached(op.graph, "twin inputs", dict)
     with contextlib.ExitStack() as undo:
         for index, tensor in enumerate(inputs, 1):
             if id(tensor) in seen:
-                with op.graph.as_default(), graphs.no_control_dependencies(op.graph):
-                    graphs.rewire(op, index, tf.identity(tensor))
+                if (id(tensor), index) not in twins:
+                    with op.graph.as_default(), graphs.no_control_dependencies(op.graph):
+                        twins[id(tensor), index] = tf.identity(tensor)
+                graphs.rewire(op, index, twins[id(tensor), index])
                 undo.callback(graphs.rewire, op, index, tensor)
             seen.add(id(tensor))
         yield

@@ -176,6 +176,15 @@ SIZED_BY_VALUES = (ALL_REDUCTIONS | PADS | set(SHAPED_BY)) | _family(
     "BatchToSpaceND ExpandDims MirrorPadGrad ResizeBicubic ResizeBilinear ResizeNearestNeighbor "
     "ResizeNearestNeighborGrad SpaceToBatchND SplitV StridedSlice Tile UnsortedSegmentSum"
 )
+# Their own kernels give what XLA's do, but for rounding.
+ALIKE_UNDER_XLA = (
+    (ELEMENTWISE | MATMULS | CONVOLUTIONS | ALL_REDUCTIONS | RESHAPES | PADS | SHAPES)
+    - {"CheckNumerics", "Conv"}
+) | _family(
+    "AssignAddVariableOp AssignSubVariableOp AssignVariableOp AvgPool AvgPool3D BroadcastTo ConcatV2 "
+    "Const Cumsum Einsum Fill IdentityN LogSoftmax MatrixBandPart MaxPool MaxPool3D NoOp Pack "
+    "Placeholder Range ReadVariableOp Softmax Split SplitV StridedSlice Tile Transpose Unpack"
+)
 # A CPU raises for an index or a label that is out of range.
 _INDEXING = _family(
     "GatherNd GatherV2 ScatterNd SparseSoftmaxCrossEntropyWithLogits UnsortedSegmentSum"

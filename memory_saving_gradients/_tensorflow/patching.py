@@ -7,6 +7,9 @@ from typing import Any
 
 from .autograph import standing_in_for
 
+# Never closed: for hooks that a graph or a tape may need at any later time.
+for_good = contextlib.ExitStack()
+
 
 class Shared:
     """A change that lasts from its first user's entry until its last user's exit."""

@@ -21,7 +21,7 @@ def restore_layers(undo: contextlib.ExitStack, model: Any) -> None:
     """Has `undo` put back the seeds that tf-keras's layers count up at each trace."""
     for layer in keras_classes.sublayers(model):
         generator = getattr(layer, "_random_generator", None)
-        if getattr(generator, "_built", False) and hasattr(generator, "_seed"):
+        if generator and getattr(generator, "_built", False) and hasattr(generator, "_seed"):
             undo.callback(setattr, generator, "_seed", generator._seed)
 
 

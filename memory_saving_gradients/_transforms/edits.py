@@ -16,6 +16,7 @@ from .._analysis.step import tensors_in
 from .._tensorflow import formulas, graphs
 from .._tensorflow.differentiation import Request, surround_graph_gradients
 from .regions.marks import regions_of
+from .taped_gradients import claim, shown_to_tapes
 
 Originals = dict[tuple[tf.Operation, int], tf.Tensor]
 
@@ -93,6 +94,12 @@ def watch_derivatives() -> None:
     surround_graph_gradients(_differentiate_again)
 
 
+def watch_taped_gradients(graph: tf.Graph) -> None:
+    """From now on, a tape can differentiate any `tf.gradients` in the graph."""
+    claim(graph)
+    watch_derivatives()
+
+
 def _demands(graph: tf.Graph) -> list[Edits]:
     return graphs.attached(graph, "demands for stock edges", list)
 
@@ -140,7 +147,7 @@ def _differentiate_again(request: Request, differentiate: Callable[[], Any]) -> 
         or not ends.isdisjoint(map(key, copied.values()))
     ):
         with stock_edges(graph):
-            return differentiate()
+            return shown_to_tapes(graph, differentiate) if request.is_direct else differentiate()
     # Through the copies, a segment's gradients are summed into its checkpoint's at once. On stock
     # edges each would be held until the pass came back to its activation.
     start = graphs.operation_count(graph)

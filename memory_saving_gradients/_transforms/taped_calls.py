@@ -10,10 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._analysis import effects
+from .._analysis import costs, effects
 from .._analysis.buffers import key
 from .._analysis.contents import COLLECTION
-from .._tensorflow import concrete, control_flow, formulas, functions, op_types
+from .._analysis.layouts import is_channels_last
+from .._tensorflow import concrete, formulas, functions, op_types
 from . import inline
 from .edits import stock_edges, stock_waits
 from .regions.marks import regions_of
@@ -27,7 +28,7 @@ def inlined(function: Any, inputs: list[Any]) -> Callable[[list[Any]], list[tf.T
     if not (
         functions.will_finish(graph)
         and formulas.is_recorded_once(inputs)
-        and inline.may_inline(function, control_flow.compiled_by_xla(graph))
+        and inline.may_inline(function, is_compiled_here=True)
         and function.graph.saveable
         and all(tensor.dtype != tf.variant for tensor in inputs)
         and concrete.accepts(function, inputs)
@@ -39,7 +40,20 @@ def inlined(function: Any, inputs: list[Any]) -> Callable[[list[Any]], list[tf.T
         ops = inline.ops_to_replay(function.graph, results, stock_waits)
     are_data = results and all(effects.is_data(tensor.dtype) for tensor in results)
     is_plain = are_data and _is_straight(function.graph, ops)
+    if functions.is_compiled(concrete.function_attributes(function)):
+        is_plain = is_plain and (concrete.is_caller_compiled() or all(map(_needs_no_xla, ops)))
     return partial(_run, function.graph, ops, results) if is_plain else None
+
+
+def _needs_no_xla(op: tf.Operation) -> bool:
+    """Whether its own kernel does what XLA's does. XLA draws other numbers, and raises no errors."""
+    if op.type in op_types.CALLS:
+        return all(map(_needs_no_xla, inline.body_of(op).get_operations()))
+    if op.type in op_types.CONVOLUTIONS - {"Conv"} and not costs.is_gpu(op.device):
+        # A CPU's kernels lack the other kinds, or their gradients.
+        is_whole = op.inputs[0].shape[-1:] == op.inputs[1].shape[-2:-1]
+        return is_channels_last(op) and is_whole and set(op.get_attr("dilations")) == {1}
+    return op.type in op_types.ALIKE_UNDER_XLA and not op_types.checks_entries(op)
 
 
 def _is_straight(body: tf.Graph, ops: Sequence[tf.Operation]) -> bool:

@@ -10,8 +10,8 @@ from ..._analysis.effects import is_orderable, through_identities
 from ..._tensorflow import op_types
 from .labels import Labels, labels_of
 from .sizes import Size, Sizes
-from .window_rules import windows_of
 from .spans import MOST_ENTRIES
+from .window_rules import windows_of
 from .windows import Indexed, Stencil, Window
 
 # A chunk of these draws can be made by advancing the counter, which gives four numbers at a time.

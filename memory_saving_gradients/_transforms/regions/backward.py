@@ -29,7 +29,7 @@ Lateness = tuple[float, int]
 
 def with_regions(request: Request, differentiate: Callable[[], Any]) -> Any:
     """Differentiates, with the forward graph's regions recomputed."""
-    forward, seeds, _ = request
+    forward, seeds = request.forward, request.seeds
     if not regions_of(forward):
         return differentiate()
     return _BackwardPass(forward, tf.compat.v1.get_default_graph()).build(seeds, differentiate)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from ..._tensorflow import concrete, control_flow, eager, formulas, graphs, op_types
 from ..._tensorflow.differentiation import surround_graph_gradients
 from ...policies import Policy
+from ..edits import watch_taped_gradients
 from ..fallback import surviving
 from ..loops.hook import always_open
 from .backward import with_regions
@@ -40,6 +41,7 @@ def region(policy: Policy | None) -> Iterator[None]:
 @contextlib.contextmanager
 def _marked(policy: Policy | None) -> Iterator[None]:
     graph = tf.compat.v1.get_default_graph()
+    watch_taped_gradients(graph)
     start = graphs.operation_count(graph)
     yield
     ops = graph.get_operations()[start:]
