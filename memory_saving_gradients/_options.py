@@ -59,7 +59,7 @@ class Owner:
     ceiling: int = 0
     """A peak to stay under, where no limit is named."""
     gathered: int = 0
-    """How many more results are held beside the step's own, where an execution has several steps."""
+    """How many results are held beside the step's own, where an execution has several steps."""
 
 
 @dataclass(frozen=True)

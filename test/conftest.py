@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also downloads and long tests")
 
 
+def pytest_configure(config):
+    if config.getoption("--slow"):
+        os.environ["SLOW_TESTS"] = "1"  # Property tests then take more examples.
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):

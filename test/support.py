@@ -21,6 +21,7 @@ from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, is_mock, same_state
+from memory_saving_gradients._analysis import costs
 from memory_saving_gradients._pipeline import advice, choice, whole_step
 from memory_saving_gradients._planner import ordering
 from memory_saving_gradients._planner.problem import Chunks
@@ -298,6 +299,11 @@ def forced_chunks(rows, dim=0, tiles=None):
         mock.patch.object(whole_step, "warn_when_unchunked", note_whole_runs),
     ):
         yield whole_runs
+
+
+def as_on_a_gpu():
+    """Loops are built as they would be for a GPU, and run on the CPU, which computes values."""
+    return mock.patch.object(costs, "is_gpu", lambda _: True)
 
 
 def python(*args, cwd=ROOT, check=True, fresh=False, **variables):

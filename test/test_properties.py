@@ -1,11 +1,10 @@
 """Random graphs through every way in, against stock TensorFlow.
 
-PROPERTY_EXAMPLES sets how many there are in all, such as 2000. So many need
-`-o faulthandler_timeout=0`.
+Each test takes a few, or more with --slow. PROPERTY_EXAMPLES sets how many there are in all, such as
+2000, and PROPERTY_SEED picks others. So many need `-o faulthandler_timeout=0`.
 """
 
 import contextlib
-import os
 from functools import partial
 
 import keras
@@ -15,8 +14,9 @@ import open_programs
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from hypothesis import HealthCheck, Phase, assume, example, given, settings
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from outcomes import examples
 from random_graphs import (
     CALLS,
     COARSE,
@@ -57,18 +57,6 @@ FED = (1021, 1, 7)
 budgets = st.sampled_from([None, 0, 0.5, 0.8])
 
 
-def examples(share):
-    return settings(
-        max_examples=round(share * int(os.environ.get("PROPERTY_EXAMPLES", 60))),
-        derandomize=True,
-        database=None,
-        deadline=None,
-        # Each try traces a graph, so shrinking would take minutes.
-        phases=[Phase.explicit, Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-
-
 def agree(graph, outcome, is_nudged=False, is_ill_conditioned=False, took_place=None):
     """Compares `outcome(world, is_ours)` on both sides.
 
@@ -99,7 +87,6 @@ def agree(graph, outcome, is_nudged=False, is_ill_conditioned=False, took_place=
     assume(took_place() if took_place else counts)
 
 
-@pytest.mark.slow
 @examples(0.15)
 @given(
     graph=graphs(),
@@ -139,7 +126,6 @@ def test_planned_gradients(graph, strategy, budget, policy, way, rows, is_nudged
         assert peaks[1] < peaks[0]
 
 
-@pytest.mark.slow
 @examples(0.05)
 @given(
     graph=graphs(SMOOTH | EFFECTS | {"loop": None, "sort": None}),
@@ -168,7 +154,6 @@ def test_chunks_along_either_axis(graph, dim, chunk, rows, is_tape):
     agree(graph, outcome, took_place=lambda: msg.last_plan().chunked)
 
 
-@pytest.mark.slow
 @examples(0.15)
 @given(
     kinds=open_programs.programs,
@@ -204,7 +189,6 @@ def test_chunks_traced_once_and_fed_any_sizes(kinds, dim, chunk, feeds, is_tape)
         assert_same(ours(**fed), expected, 1e-4)
 
 
-@pytest.mark.slow
 @examples(0.15)
 @given(
     wrappers=st.lists(st.sampled_from(sorted(nested_programs.WRAPPERS)), min_size=1, max_size=3),
@@ -233,7 +217,6 @@ def test_nested_control_flow_traced_once_and_fed_any_batch(wrappers, leaf, way, 
     assert counts
 
 
-@pytest.mark.slow
 @examples(0.05)
 @given(graph=graphs(SMOOTH | FLOW | CALLS), budget=budgets)
 def test_keras_training(graph, budget):
@@ -255,7 +238,6 @@ def test_keras_training(graph, budget):
     agree(graph, outcome)
 
 
-@pytest.mark.slow
 @examples(0.15)
 @given(
     graph=graphs(most=10),
@@ -300,7 +282,6 @@ def derivative(way, ours, fn, x, others=()):
     return tape.gradient(loss, [x, *more, *others]), more
 
 
-@pytest.mark.slow
 @examples(0.15)
 @example(  # An earlier plan's fence keeps a call in the step beside its own shadows.
     graph=[
@@ -397,7 +378,6 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     agree(graph, outcome, is_ill_conditioned=True)
 
 
-@pytest.mark.slow
 @examples(0.1)
 @example(  # A weight's sum leaves the first loop's gradient, which needs the second region's copies.
     towers=[

@@ -70,7 +70,7 @@ class Bucket:
     is_open: bool = False
     """Whether a trace rests on the sizes."""
     functions: dict[Streams | None, Functions] = field(default_factory=dict)
-    """One for each trace of stock's that it stands for. With no seeded draws, any stands for all."""
+    """For each trace of stock's that it stands for. With no seeded draws, one stands for all."""
     plan: Plan | None = None
     steps: int = 0
     """Since the last trace."""

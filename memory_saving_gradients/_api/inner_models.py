@@ -1,6 +1,7 @@
 """Warns where an enabled model is trained by a step that the library never sees."""
 
 import contextlib
+import logging
 import traceback
 import warnings
 from functools import partial
@@ -12,6 +13,8 @@ from .._pipeline.whole_step import has_calls
 from .._tensorflow import formulas, functions, graphs, keras_classes
 from . import switch
 
+logger = logging.getLogger("memory_saving_gradients")
+
 
 class InnerUse:
     def __init__(self, undo: contextlib.ExitStack, model: Any) -> None:
@@ -19,22 +22,23 @@ class InnerUse:
         self._name, self._is_said = model.name, False
         for layer in keras_classes.sublayers(model):
             if layer is model or keras_classes.has_own_weights(layer):
-                keras_classes.on_call(undo, layer, self._note_call)
+                keras_classes.on_call(undo, layer, partial(self._note_call, layer is model))
 
-    def _note_call(self) -> None:
+    def _note_call(self, is_whole: bool) -> None:
         if self._is_said or switch.is_on() or not formulas.is_recording():
             return
         if tf.executing_eagerly():
             if outer := _trained_model():
-                self._warn([], outer)
+                self._warn(is_whole, [], outer)
         elif around := functions.graphs_around(tf.compat.v1.get_default_graph()):
             # A tape of ours may yet take the gradients, in any of those functions.
             noted: set[InnerUse] = graphs.attached(around[-1], "inner models", set)
             if self not in noted and functions.will_finish(around[-1]):
                 noted.add(self)
-                functions.when_traced(around[-1], partial(self._warn, around, _trained_model()))
+                warn = partial(self._warn, is_whole, around, _trained_model())
+                functions.when_traced(around[-1], warn)
 
-    def _warn(self, around: list[tf.Graph], outer: str | None) -> None:
+    def _warn(self, is_whole: bool, around: list[tf.Graph], outer: str | None) -> None:
         if self._is_said or any(map(has_calls, around)):
             return
         self._is_said = True
@@ -43,11 +47,14 @@ class InnerUse:
             if outer
             else "Take its gradients with memory_saving_gradients.GradientTape."
         )
-        warnings.warn(
-            f"enable has no effect where {self._name!r} is trained inside another step, so no "
-            f"memory is saved and no limit holds there. {way_out}",
-            stacklevel=2,
+        text = (
+            f"enable has no effect where another step trains {self._name!r}, so no memory is saved "
+            f"and no limit holds there. {way_out}"
         )
+        if is_whole:
+            warnings.warn(text, stacklevel=2)
+        else:
+            logger.warning("%s", text)  # A model that only shares layers may be meant to be plain.
 
 
 def _trained_model() -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import tensorflow as tf
@@ -85,6 +86,11 @@ def _chain(graph: tf.Graph) -> None:
         if call.device in last:
             Edits().order(end_of(last[call.device]), call)
         last[call.device] = call
+    if graph is not control_flow.enclosing_function(graph):
+        # A loop's next turn waits for this one's effects, but not for its results.
+        for end, result in product(map(end_of, last.values()), graph.outputs):
+            if result.op.type == "Identity":
+                Edits().order(end, result.op)
 
 
 def _runs_a_plan(op: tf.Operation) -> bool:

@@ -63,7 +63,8 @@ def differentiate(
     first_new, count = graphs.next_creation_index(graph), graphs.operation_count(graph)
     with graph.as_default(), tf.name_scope("gradients_seed"):
         seeds = [_seed(loss, gradient) for loss, gradient in zip(losses, given, strict=True)]
-    # For a persistent tape, TensorFlow differentiates a call until that adds no op, as opening would.
+    # For a persistent tape, TensorFlow differentiates a call again until no op is added.
+    # Opening a loop would add some each time.
     is_repeated = any(map(formulas.is_watched, symbolic)) and not formulas.is_recorded_once(
         symbolic
     )

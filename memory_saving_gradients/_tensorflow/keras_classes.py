@@ -27,8 +27,8 @@ def sublayers(layer: Any) -> list[Any]:
 
 
 def has_own_weights(layer: Any) -> bool:
-    name = "_trainable_variables" if keras_package(layer) == "keras" else "_trainable_weights"
-    return bool(getattr(layer, name))
+    is_new = keras_package(layer) == "keras"
+    return bool(layer._trainable_variables if is_new else layer._trainable_weights)
 
 
 def on_call(undo: contextlib.ExitStack, layer: Any, listener: Callable[[], None]) -> None:

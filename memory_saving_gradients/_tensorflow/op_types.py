@@ -181,9 +181,9 @@ ALIKE_UNDER_XLA = (
     (ELEMENTWISE | MATMULS | CONVOLUTIONS | ALL_REDUCTIONS | RESHAPES | PADS | SHAPES)
     - {"CheckNumerics", "Conv"}
 ) | _family(
-    "AssignAddVariableOp AssignSubVariableOp AssignVariableOp AvgPool AvgPool3D BroadcastTo ConcatV2 "
-    "Const Cumsum Einsum Fill IdentityN LogSoftmax MatrixBandPart MaxPool MaxPool3D NoOp Pack "
-    "Placeholder Range ReadVariableOp Softmax Split SplitV StridedSlice Tile Transpose Unpack"
+    "AssignAddVariableOp AssignSubVariableOp AssignVariableOp AvgPool AvgPool3D BroadcastTo "
+    "ConcatV2 Const Cumsum Einsum Fill IdentityN LogSoftmax MatrixBandPart MaxPool MaxPool3D NoOp "
+    "Pack Placeholder Range ReadVariableOp Softmax Split SplitV StridedSlice Tile Transpose Unpack"
 )
 # A CPU raises for an index or a label that is out of range.
 _INDEXING = _family(

@@ -20,8 +20,8 @@ def host_variable(value: Sequence[int]) -> tf.Variable:
 def restore_layers(undo: contextlib.ExitStack, model: Any) -> None:
     """Has `undo` put back the seeds that tf-keras's layers count up at each trace."""
     for layer in keras_classes.sublayers(model):
-        generator = getattr(layer, "_random_generator", None)
-        if generator and getattr(generator, "_built", False) and hasattr(generator, "_seed"):
+        if keras_classes.is_keras(layer, "BaseRandomLayer") and layer._random_generator._built:
+            generator = layer._random_generator
             undo.callback(setattr, generator, "_seed", generator._seed)
 
 

@@ -46,7 +46,7 @@ def inlined(function: Any, inputs: list[Any]) -> Callable[[list[Any]], list[tf.T
 
 
 def _needs_no_xla(op: tf.Operation) -> bool:
-    """Whether its own kernel does what XLA's does. XLA draws other numbers, and raises no errors."""
+    """Whether its own kernel does what XLA's does. XLA draws other numbers, and checks less."""
     if op.type in op_types.CALLS:
         return all(map(_needs_no_xla, inline.body_of(op).get_operations()))
     if op.type in op_types.CONVOLUTIONS - {"Conv"} and not costs.is_gpu(op.device):

@@ -32,7 +32,8 @@ def samples():
         .graph.get_operations(),
         *(function, concrete, concrete.graph, call, call._gradient_function.__self__),
         *(tf.float32, tf.ones([]), context.context(), keras.layers.Dense(1)),
-        tf_keras.layers.Dense(1),
+        *(tf_keras.layers.Dropout(0.5), tf_keras.layers.Dropout(0.5)._random_generator),
+        tf.distribute.ReplicaContext(tf.distribute.get_strategy(), 0),
     ]
 
 

@@ -1,0 +1,116 @@
+"""Random runs of small Keras models with seeded draws, on batches of changing sizes."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from hypothesis import strategies as st
+
+import memory_saving_gradients as msg
+
+WIDTH = 4
+_shape = tf.shape
+
+
+def _in_a_branch(h):
+    return tf.cond(tf.size(h) > 0, lambda: h + tf.random.normal(_shape(h)), lambda: h)
+
+
+DRAWS = {
+    "normal": lambda h: h + tf.random.normal(_shape(h)) / 2,
+    "uniform": lambda h: tf.nn.dropout(h, 0.25, seed=3),
+    "truncated": lambda h: h + tf.random.truncated_normal(_shape(h)[-1:]),
+    "integers": lambda h: h * tf.cast(tf.random.uniform(_shape(h), 1, 3, tf.int32), h.dtype),
+    "in a function": None,
+    "dropout": None,
+    # The places of these two in their streams cannot be kept outside their kernels.
+    "shuffle": lambda h: h * tf.random.shuffle(tf.range(1.0, 2, 1 / WIDTH)),
+    "in a branch": _in_a_branch,
+}
+
+
+def _layer(k, kind):
+    if kind == "dropout":
+        return k.layers.Dropout(0.25)
+    draw = DRAWS[kind] or tf.function(DRAWS["normal"], autograph=False)
+
+    class Noise(k.layers.Layer):
+        def call(self, h):
+            return draw(h)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    return Noise()
+
+
+def model_of(k, draws, is_decorated):
+    wrap = tf.function if is_decorated else lambda step: step
+
+    class Model(k.Sequential):
+        @wrap
+        def train_step(self, data):
+            return k.Sequential.train_step(self, data)
+
+        @wrap
+        def predict_step(self, data):
+            return tf.reduce_mean(k.Sequential.predict_step(self, data), 1)
+
+    layers = [one for kind in draws for one in (k.layers.Dense(WIDTH, "tanh"), _layer(k, kind))]
+    return Model([k.Input((None, WIDTH)), *layers, k.layers.Dense(WIDTH)])
+
+
+def _batches(lengths):
+    rng = np.random.default_rng(0)
+    return [tuple(rng.normal(size=(2, 2, n, WIDTH)).astype("f4")) for n in lengths]
+
+
+def _dataset(batches):
+    spec = (tf.TensorSpec((None, None, WIDTH)),) * 2
+    made = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
+    return made.apply(tf.data.experimental.assert_cardinality(len(batches)))
+
+
+def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans):
+    """The results of each action, and the weights. Ours plans again after the `replans` batches."""
+    k = {"keras": keras, "tf_keras": tf_keras}[package]
+    k.utils.set_random_seed(1)
+    model, batches, results = model_of(k, draws, is_decorated), _batches(lengths), []
+    model.compile(k.optimizers.SGD(0.1), "mse", steps_per_execution=steps)
+    if is_ours:
+        msg.enable(model)
+
+    def replan(batch, logs=None):
+        """As a measured step, or other tensors on the device, would have it."""
+        if is_ours and batch in replans:
+            for runner in model.train_step.enabled._runners.values():
+                runner.forget()
+
+    how = {"verbose": 0, "callbacks": [k.callbacks.LambdaCallback(on_train_batch_end=replan)]}
+    for action in actions:
+        if action == "fit":
+            results.append(model.fit(_dataset(batches), shuffle=False, **how).history["loss"])
+        elif action == "by batch":
+            results += [model.train_on_batch(*batch) for batch in batches]
+        elif action == "seed":
+            k.utils.set_random_seed(2)
+        else:
+            results.append(getattr(model, action)(_dataset(batches), verbose=0))
+    return results, model.get_weights()
+
+
+runs = st.fixed_dictionaries(
+    {
+        "package": st.sampled_from(["keras", "tf_keras"]),
+        "draws": st.lists(st.sampled_from(sorted(DRAWS)), min_size=1, max_size=2),
+        "is_decorated": st.booleans(),
+        "steps": st.sampled_from([1, 1, 2, 3]),
+        "lengths": st.lists(st.sampled_from([4, 4, 5, 16, 64]), min_size=3, max_size=7),
+        "actions": st.lists(
+            st.sampled_from(["fit", "fit", "by batch", "evaluate", "predict", "seed"]),
+            min_size=2,
+            max_size=3,
+        ),
+        "replans": st.sets(st.integers(0, 6), max_size=2),
+    }
+)
