@@ -103,7 +103,7 @@ class CardCounts(ctypes.Structure):
 @cache
 def is_mock() -> bool:
     """Whether the card is the mock of `test/mock_gpu`, which gives no values and no times."""
-    cards = tf.config.list_physical_devices("GPU")
+    cards = tf.config.get_visible_devices("GPU")
     details = tf.config.experimental.get_device_details(cards[0]) if cards else {}
     return bool(details.get("device_name") == "Mock GPU")
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 def reserve() -> str:
     """Readies the device that TensorFlow trains on, and returns its name."""
-    if tf.config.list_physical_devices("GPU"):
+    if tf.config.get_visible_devices("GPU"):
         return "GPU:0"
     # One large region of address space, never touched. Otherwise each large buffer gets a region
     # of its own, rounded up to a power of two.

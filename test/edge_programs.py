@@ -73,7 +73,9 @@ KINDS = {
     "cropped": lambda h, **_: h[:, :-1, :-1],
     "masked": lambda h, **_: tf.where(tf.math.is_finite(h), h, tf.constant(0, h.dtype)),
     **{mode.lower(): to_a_multiple(mode) for mode in ("CONSTANT", "REFLECT", "SYMMETRIC")},
-    "shrunk": lambda h, y, **_: tf.pad(h, [[0, 0], [tf.shape(y)[1] - 2, 1], [0, 0], [0, 0]], constant_values=1),
+    "shrunk": lambda h, y, **_: tf.pad(
+        h, [[0, 0], [tf.shape(y)[1] - 2, 1], [0, 0], [0, 0]], constant_values=1
+    ),
     "split": split(1, is_first=True),
     "split from the end": split(2, is_first=False),
     "halved": lambda h, **_: tf.concat(tf.split(tf.sin(h), 2, 1)[::-1], 1),

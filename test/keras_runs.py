@@ -24,7 +24,7 @@ DRAWS = {
     "in a function": None,
     "dropout": None,
     # The places of these two in their streams cannot be kept outside their kernels.
-    "shuffle": lambda h: h * tf.random.shuffle(tf.range(1.0, 2, 1 / WIDTH)),
+    "gamma": lambda h: h * tf.random.gamma([WIDTH], 9.0, 9.0),
     "in a branch": _in_a_branch,
 }
 
@@ -44,7 +44,7 @@ def _layer(k, kind):
     return Noise()
 
 
-def model_of(k, draws, is_decorated):
+def model_of(k, draws, is_decorated, is_wide):
     wrap = tf.function if is_decorated else lambda step: step
 
     class Model(k.Sequential):
@@ -57,6 +57,7 @@ def model_of(k, draws, is_decorated):
             return tf.reduce_mean(k.Sequential.predict_step(self, data), 1)
 
     layers = [one for kind in draws for one in (k.layers.Dense(WIDTH, "tanh"), _layer(k, kind))]
+    layers += [k.layers.Dense(2**15 if is_wide else WIDTH, "tanh")]
     return Model([k.Input((None, WIDTH)), *layers, k.layers.Dense(WIDTH)])
 
 
@@ -71,14 +72,22 @@ def _dataset(batches):
     return made.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
 
-def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans):
-    """The results of each action, and the weights. Ours plans again after the `replans` batches."""
+def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans, is_wide=False):
+    """The results of each action, and the weights. Ours plans again after the `replans` batches.
+
+    A wide model has a budget that only chunks meet. One with no draws is compiled, as XLA's follow no seed.
+    """
     k = {"keras": keras, "tf_keras": tf_keras}[package]
     k.utils.set_random_seed(1)
-    model, batches, results = model_of(k, draws, is_decorated), _batches(lengths), []
-    model.compile(k.optimizers.SGD(0.1), "mse", steps_per_execution=steps)
+    model, batches, results = model_of(k, draws, is_decorated, is_wide), _batches(lengths), []
+    model.compile(
+        k.optimizers.SGD(1e-3 if is_wide else 0.1),
+        "mse",
+        steps_per_execution=steps,
+        jit_compile=not draws,
+    )
     if is_ours:
-        msg.enable(model)
+        msg.enable(model, memory_budget="16MiB" if is_wide else None)
 
     def replan(batch, logs=None):
         """As a measured step, or other tensors on the device, would have it."""
@@ -102,7 +111,8 @@ def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans)
 runs = st.fixed_dictionaries(
     {
         "package": st.sampled_from(["keras", "tf_keras"]),
-        "draws": st.lists(st.sampled_from(sorted(DRAWS)), min_size=1, max_size=2),
+        "draws": st.lists(st.sampled_from(sorted(DRAWS)), max_size=2),
+        "is_wide": st.sampled_from([False, False, True]),
         "is_decorated": st.booleans(),
         "steps": st.sampled_from([1, 1, 2, 3]),
         "lengths": st.lists(st.sampled_from([4, 4, 5, 16, 64]), min_size=3, max_size=7),

@@ -313,6 +313,7 @@ def python(*args, cwd=ROOT, check=True, fresh=False, **variables):
     """
     # The other core is another test's, so threads that split one op would only spin.
     env = {**os.environ, "TF_NUM_INTRAOP_THREADS": "1"}
+    env |= {} if "ON_A_CARD" in env else {"CUDA_VISIBLE_DEVICES": "-1"}
     env |= {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
     env = {name: value for name, value in env.items() if value is not None}
     args, where = list(map(str, args)), {"cwd": cwd, "env": env, "timeout": 500}

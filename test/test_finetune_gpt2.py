@@ -103,8 +103,6 @@ def test_it_learns_in_less_memory_with_the_plain_losses(small, text, tmp_path, m
 
 @pytest.mark.slow
 def test_it_trains_under_a_cap_that_plain_training_cannot_meet(small, text, tmp_path):
-    if device() != "CPU:0":
-        pytest.skip("The cap is the CPU allocator's.")
     flags = "--model", small, "--text", text, "--output", tmp_path, "--length=256", "--steps=1"
     start = "TF_CPU_BFC_MEM_LIMIT_IN_MB=4096 python examples/finetune_gpt2.py"
     output = documented(start, *flags, TF_CPU_BFC_MEM_LIMIT_IN_MB="36").stdout

@@ -1,4 +1,4 @@
-"""Whole models, by the allocator's count, on a GPU if there is one."""
+"""Whole models, by the allocator's count."""
 
 import functools
 
@@ -9,7 +9,6 @@ from support import check, check_workload, compare, in_float64, same_bytes, scri
 
 import memory_saving_gradients as msg
 from benchmarks import candidates, models
-from benchmarks.measure import device
 
 
 @functools.cache
@@ -79,19 +78,10 @@ def test_a_cifar_resnet_four_times_as_deep_needs_under_twice_the_memory():
 
 @pytest.mark.slow
 def test_a_resnet_trains_under_a_cap_that_kills_plain_gradients():
-    cap = (
-        ""
-        if device() == "CPU:0"
-        else (
-            "tf.config.set_logical_device_configuration(tf.config.list_physical_devices('GPU')[0], "
-            "[tf.config.LogicalDeviceConfiguration(memory_limit=170)])"
-        )
-    )
     output = script(
-        f"""
+        """
         from benchmarks import measure, models
         import keras, tensorflow as tf, memory_saving_gradients as msg
-        {cap}
         measure.device()
         work, optimizer = models.by_name("resnet-32x64"), keras.optimizers.SGD(0.05)
         variables = work.model.trainable_variables

@@ -12,7 +12,7 @@ import numpy as np
 import old_programs
 import pytest
 import tensorflow as tf
-from hypothesis import assume, example, given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from outcomes import assert_alike, examples, outcome_of
 from support import as_on_a_gpu, forced_chunks
@@ -22,7 +22,23 @@ import memory_saving_gradients as msg
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this step's floor")
 
 
-@examples(0.3, quick=6)
+def at_the_edge(start, kinds, axis, *feeds, is_frozen=False):
+    return example(
+        program=(start, kinds), way=(2, axis, 2), feeds=feeds, is_frozen=is_frozen, is_gpu=False
+    )
+
+
+@examples(0.3, quick=4)
+@at_the_edge("plain", ["split"], 1, (13, 12, (1, 5)), (12, 12, (1, 14)), is_frozen=True)
+@at_the_edge("plain", ["reflect", "same"], 1, (13, 11))
+@at_the_edge("plain", ["strided"], 1, (12, 12, (1, 2), (np.nan, "column")))
+@at_the_edge("embedded", ["cropped"], 1, (12, 12, (1, 2), None, ("ids", 7)), is_frozen=True)
+@at_the_edge("plain", ["sliced", "causal"], 1, (12, 12, (10, 2)))
+@at_the_edge(
+    "plain", ["points"], 1, *[(12, 12, (1, 2), None, ("rows", n)) for n in (12, -1)], is_frozen=True
+)
+@at_the_edge("plain", ["scattered"], 1, (12, 12, (1, 2), None, ("rows", 12)), is_frozen=True)
+@at_the_edge("plain", ["by row"], 1, (12, 12, (1, 2), None, ("rows", 12)), is_frozen=True)
 @given(
     program=edge_programs.programs,
     way=st.tuples(st.integers(1, 4), st.integers(1, 2), st.sampled_from([None, 1, 2, 2])),
@@ -61,6 +77,9 @@ def test_tiles_fed_odd_sizes_nans_and_bad_indices(program, way, feeds, is_frozen
 
 
 @examples(0.3, quick=5)
+@example(kinds=["scale", "assert"], form=old_programs.loaded, way="predict")
+@example(kinds=["unfetched update"], form=old_programs.wrapped, way="tape")
+@example(kinds=["loop"], form=old_programs.loaded, way="test")
 @given(
     kinds=old_programs.programs,
     form=st.sampled_from([old_programs.loaded, old_programs.wrapped]),
@@ -76,7 +95,17 @@ def test_functions_of_tensorflow_1(kinds, form, way):
         assert_alike(ours, stock)
 
 
-@examples(0.2)
+def of_keras(package, draws, actions, **others):
+    usual = {"is_decorated": False, "steps": 1, "lengths": [4, 4, 16, 64, 4], "replans": {1}}
+    return example(
+        settings={"package": package, "draws": draws, "actions": actions, **usual, **others}
+    )
+
+
+@examples(0.2, quick=2)
+@of_keras("tf_keras", ["dropout"], ["fit", "seed", "fit", "by batch"])
+@of_keras("keras", ["normal"], ["by batch", "predict"], lengths=[4, 16, 4])
+@of_keras("tf_keras", ["gamma"], ["fit"], steps=2, lengths=[64] * 2, is_wide=True)
 @given(settings=keras_runs.runs)
 def test_keras_runs_under_a_seed_with_new_buckets_and_plans(settings):
     # There stock's steps overlap, and take their draws in any order.

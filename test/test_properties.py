@@ -334,6 +334,12 @@ def derivative(way, ours, fn, x, others=()):
     span=None,
     is_eager=False,
 )
+@example(  # A tape over `gradients` of a call.
+    graph=[(kind, 2, 1, False) for kind in "dense call gate call dense softmax".split()],
+    ways=[("gradients", True), ("tape", True)],
+    span=None,
+    is_eager=False,
+)
 @given(
     graph=graphs({*SMOOTH, "call", "count"}, most=8),
     ways=st.lists(
@@ -350,11 +356,16 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     assume([way for way, _ in ways[1:]] != ["forward", "forward"] or ways[0][0] == "forward")
     kinds = {way for way, _ in ways}
     is_eager = is_eager and span and "gradients" not in kinds
-    if ("gradients" in kinds and len(kinds) > 1) or ("forward" in kinds and len(ways) == 3):
+    is_used = span or any(is_planned and way != "forward" for way, is_planned in ways)
+    is_mixed = "gradients" in kinds and len(kinds) > 1
+    if (is_mixed and not is_used) or ("forward" in kinds and len(ways) == 3):
         # Stock TensorFlow is wrong on calls in the first case, and raises in the second.
         graph = [("dense" if kind == "call" else kind, *rest) for kind, *rest in graph]
 
     def outcome(world, ours):
+        if is_mixed and not ours:
+            world.call = world.call.python_function
+
         def function(x, depth):
             if not depth:
                 values = world.in_regions(graph, x, span) if span else world.forward(graph, x)[::-3]

@@ -21,13 +21,6 @@ from support import (
 import memory_saving_gradients as msg
 
 
-def logical_cpus_are_measured():
-    return not tf.config.list_physical_devices("GPU")
-
-
-pytestmark = pytest.mark.skipif(not logical_cpus_are_measured(), reason="It measures the CPU.")
-
-
 @pytest.mark.slow
 def test_each_replica_keeps_to_the_budget_and_collectives_run_once(mirrored):
     with mirrored.scope():

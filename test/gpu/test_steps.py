@@ -20,6 +20,7 @@ TOLERANCE = 1e-2
 @pytest.mark.parametrize(
     ("options", "saves"),
     [
+        # TensorFlow 2.16's plain step is smaller. Ours may take the same bytes there, and no more.
         ({}, same_bytes(3.5, 899, 615)),
         ({"checkpoints": "speed"}, same_bytes(2, 899, 615)),
         ({"memory_budget": 0.5}, 2),
@@ -54,6 +55,7 @@ def test_a_resnet_saves_with_marks():
 
 @pytest.mark.slow
 def test_a_resnet_trains_on_a_card_that_plain_gradients_overflow():
+    # The plain step takes 899 MiB, or 615 under TensorFlow 2.16.
     small = [tf.config.LogicalDeviceConfiguration(memory_limit=500)]
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], small)
     work = models.by_name("resnet-32x256")
@@ -101,11 +103,12 @@ def test_under_xla_a_budget_that_the_plain_step_meets_is_not_refused():
 
 
 @pytest.mark.slow
-def test_under_xla_a_share_is_one_of_the_compilers_count():
+@pytest.mark.parametrize(("least", "share"), [(0.3, 0.6), (0.5, 0.7)])
+def test_under_xla_a_share_is_one_of_the_compilers_count(least, share):
     model, step = dense_stack(256, 2**16)
     plain = working_memory(step, 1)
-    msg.enable(model, memory_budget=0.7)
-    assert 0.5 * plain < working_memory(step, 1) <= 0.7 * plain
+    msg.enable(model, memory_budget=share)
+    assert least * plain < working_memory(step, 1) <= share * plain
     assert "compiler gives" in str(msg.last_plan())
 
 

@@ -34,7 +34,7 @@ def recomputed(kind, plan=None):
 
 @pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
 def test_a_share_bounds_the_measured_peak(share):
-    check_chain(wavy, memory_budget=share, saves=1 / (1.05 * share))
+    check_chain(wavy, memory_budget=share, saves=1 / share)
     assert "so near the floor" not in str(msg.last_plan())
 
 
@@ -44,13 +44,13 @@ def test_a_tenth_bounds_the_measured_peak_or_is_said_to_be_near_the_floor():
     assert "so near the floor" in str(chain_plan(wavy, memory_budget=0.1))
     ws = weights(72)
     step = lambda gradients, x: gradients(loss_of(chain(x, ws, wavy)), ws)  # noqa: E731
-    check(step, memory_budget=0.1, saves=1 / (1.05 * 0.1))
+    check(step, memory_budget=0.1, saves=10)
     assert "so near the floor" not in str(msg.last_plan())
 
 
 @pytest.mark.parametrize("share", [0.75, 0.5, 0.25])
 def test_a_share_holds_where_grappler_regroups_a_gradient_formula(share):
-    check_chain(regrouped, memory_budget=share, saves=1 / (1.05 * share))
+    check_chain(regrouped, memory_budget=share, saves=1 / share)
 
 
 def centred_twice(index, x):
@@ -64,7 +64,7 @@ def centred_twice(index, x):
     ids=["repeated_ops", "constants"],
 )
 def test_a_share_is_of_the_peak_that_grappler_leaves(after):
-    check_chain(after, memory_budget=0.5, saves=1 / (1.05 * 0.5))
+    check_chain(after, memory_budget=0.5, saves=2)
 
 
 def test_bytes_bound_the_measured_peak():
@@ -107,7 +107,7 @@ def test_where_nothing_can_be_saved_the_floor_is_the_plain_peak():
 
 
 def test_a_budget_keeps_marks_and_needs_none():
-    check_chain(every(7, msg.mark), memory_budget=0.5, saves=1.9)
+    check_chain(every(7, msg.mark), memory_budget=0.5, saves=2)
     assert "layer6/Tanh:0" in msg.last_plan().checkpoints
     assert "layer6/Tanh" not in msg.last_plan().recomputed
     assert chain_plan(checkpoints="collection", memory_budget=0.5).recomputed

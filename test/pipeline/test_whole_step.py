@@ -19,7 +19,7 @@ from support import (
 )
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, device
+from benchmarks.measure import MIB
 
 
 def slopes(make_tape, forward, x, ws):
@@ -217,8 +217,6 @@ def test_device_memory_takes_off_weights_state_and_inputs():
 
 @pytest.mark.slow
 def test_under_a_real_cap_growing_batches_train_where_plain_fit_runs_out():
-    if device() != "CPU:0":
-        pytest.skip("The cap is the CPU allocator's.")
     output = script(
         """
         from benchmarks.measure import device

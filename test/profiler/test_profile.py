@@ -20,7 +20,7 @@ from support import (
 )
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, device, peak_of
+from benchmarks.measure import MIB, peak_of
 from memory_saving_gradients._profiler import allocations
 from memory_saving_gradients._profiler.profile import summarise
 from memory_saving_gradients._tensorflow import runtime
@@ -138,8 +138,6 @@ def test_without_a_counting_allocator_the_setting_is_named():
 
 @pytest.mark.slow
 def test_the_largest_batch_trains_under_a_cap_and_a_third_more_does_not():
-    if device() != "CPU:0":
-        pytest.skip("The cap is the CPU allocator's.")
     output = script(
         """
         from support import *

@@ -51,7 +51,7 @@ def logits_step(gradients, x, ws, table):
 def test_without_chunks_or_loops_a_step_still_recomputes(broken, owner, name):
     broken(owner, name)
     ws, table = weights(72), tf.random.stateless_normal((32, 1024), (1, 2))
-    check(lambda gradients, x: logits_step(gradients, x, ws, table), saves=1.1, memory_budget=0)
+    check(lambda gradients, x: logits_step(gradients, x, ws, table), saves=1.3, memory_budget=0)
     assert msg.last_plan().recomputed and not msg.last_plan().chunked
 
 
