@@ -23,6 +23,7 @@ DRAWS = {
     "integers": lambda h: h * tf.cast(tf.random.uniform(_shape(h), 1, 3, tf.int32), h.dtype),
     "in a function": None,
     "dropout": None,
+    "seeded dropout": None,
     # The places of these two in their streams cannot be kept outside their kernels.
     "gamma": lambda h: h * tf.random.gamma([WIDTH], 9.0, 9.0),
     "in a branch": _in_a_branch,
@@ -30,8 +31,8 @@ DRAWS = {
 
 
 def _layer(k, kind):
-    if kind == "dropout":
-        return k.layers.Dropout(0.25)
+    if kind.endswith("dropout"):
+        return k.layers.Dropout(0.25, seed=None if kind == "dropout" else 5)
     draw = DRAWS[kind] or tf.function(DRAWS["normal"], autograph=False)
 
     class Noise(k.layers.Layer):

@@ -12,7 +12,7 @@ import numpy as np
 import old_programs
 import pytest
 import tensorflow as tf
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from outcomes import assert_alike, examples, outcome_of
 from support import as_on_a_gpu, forced_chunks
@@ -33,7 +33,7 @@ def at_the_edge(start, kinds, axis, *feeds, is_frozen=False):
 @at_the_edge("plain", ["reflect", "same"], 1, (13, 11))
 @at_the_edge("plain", ["strided"], 1, (12, 12, (1, 2), (np.nan, "column")))
 @at_the_edge("embedded", ["cropped"], 1, (12, 12, (1, 2), None, ("ids", 7)), is_frozen=True)
-@at_the_edge("plain", ["sliced", "causal"], 1, (12, 12, (10, 2)))
+@at_the_edge("plain", ["causal", "shrunk"], 1, (12, 12, (1, 1)), is_frozen=True)
 @at_the_edge(
     "plain", ["points"], 1, *[(12, 12, (1, 2), None, ("rows", n)) for n in (12, -1)], is_frozen=True
 )
@@ -103,7 +103,8 @@ def of_keras(package, draws, actions, **others):
 
 
 @examples(0.2, quick=2)
-@of_keras("tf_keras", ["dropout"], ["fit", "seed", "fit", "by batch"])
+@of_keras("tf_keras", ["seeded dropout"], ["by batch", "fit", "seed", "fit"])
+@of_keras("keras", [], ["predict"], lengths=[64], is_decorated=True, is_wide=True)
 @of_keras("keras", ["normal"], ["by batch", "predict"], lengths=[4, 16, 4])
 @of_keras("tf_keras", ["gamma"], ["fit"], steps=2, lengths=[64] * 2, is_wide=True)
 @given(settings=keras_runs.runs)
