@@ -16,7 +16,7 @@ from .candidates import Row
 
 
 def planning(_: int) -> Iterator[Row]:
-    """Processor seconds, the lower of two runs. The last row is one run.
+    """Processor seconds, the lower of two runs. The last two rows are one run each.
 
     The blocks are GPT's, at width 32 and length 1,024 over 4,096 words, and run in chunks.
     """
@@ -25,6 +25,8 @@ def planning(_: int) -> Iterator[Row]:
     yield _row("building the gradients, 16 blocks", building, 16)
     few, many = (apart.alone(attention_layers, count) for count in (12, 120))
     yield _cells("planning 120 attention layers, over 12", few, many)
+    few, many = (apart.alone(nested_calls, count) for count in (30, 300))
+    yield _cells("tracing 300 calls of a nested function under a tape, over 30", few, many)
 
 
 def _row(work: str, seconds: Callable[[int, bool], float], blocks: int) -> Row:
@@ -81,3 +83,21 @@ def attention_layers(count: int) -> float:
 
     step.get_concrete_function(tf.TensorSpec((4096, 32)), tf.TensorSpec((32, 32)))
     return time.process_time() - starts[0]
+
+
+def nested_calls(count: int) -> float:
+    """The whole trace, after a short one that loads all that it needs."""
+    w = tf.Variable(tf.zeros((64, 64)))
+    block = tf.function(lambda h: h + tf.tanh(h @ w) * tf.sigmoid(h @ w), autograph=False)
+
+    def step(h: tf.Tensor, calls: int) -> Any:
+        with msg.GradientTape() as tape:
+            for _ in range(calls):
+                h = block(h)
+            loss = tf.reduce_sum(h)
+        return tape.gradient(loss, w)
+
+    for calls in (2, count):
+        start = time.process_time()
+        tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((2048, 64)), calls)
+    return time.process_time() - start
