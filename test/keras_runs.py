@@ -62,12 +62,12 @@ def model_of(k, draws, is_decorated, is_wide):
     return Model([k.Input((None, WIDTH)), *layers, k.layers.Dense(WIDTH)])
 
 
-def _batches(lengths):
+def batches_of(lengths):
     rng = np.random.default_rng(0)
     return [tuple(rng.normal(size=(2, 2, n, WIDTH)).astype("f4")) for n in lengths]
 
 
-def _dataset(batches):
+def dataset_of(batches):
     spec = (tf.TensorSpec((None, None, WIDTH)),) * 2
     made = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
     return made.apply(tf.data.experimental.assert_cardinality(len(batches)))
@@ -80,7 +80,7 @@ def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans,
     """
     k = {"keras": keras, "tf_keras": tf_keras}[package]
     k.utils.set_random_seed(1)
-    model, batches, results = model_of(k, draws, is_decorated, is_wide), _batches(lengths), []
+    model, batches, results = model_of(k, draws, is_decorated, is_wide), batches_of(lengths), []
     model.compile(
         k.optimizers.SGD(1e-3 if is_wide else 0.1),
         "mse",
@@ -99,13 +99,13 @@ def run(is_ours, package, draws, is_decorated, steps, lengths, actions, replans,
     how = {"verbose": 0, "callbacks": [k.callbacks.LambdaCallback(on_train_batch_end=replan)]}
     for action in actions:
         if action == "fit":
-            results.append(model.fit(_dataset(batches), shuffle=False, **how).history["loss"])
+            results.append(model.fit(dataset_of(batches), shuffle=False, **how).history["loss"])
         elif action == "by batch":
             results += [model.train_on_batch(*batch) for batch in batches]
         elif action == "seed":
             k.utils.set_random_seed(2)
         else:
-            results.append(getattr(model, action)(_dataset(batches), verbose=0))
+            results.append(getattr(model, action)(dataset_of(batches), verbose=0))
     return results, model.get_weights()
 
 

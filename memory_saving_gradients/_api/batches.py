@@ -17,6 +17,8 @@ class Seen(NamedTuple):
     """Gives an iterator over them, anew for each try."""
     argument: Any
     """What stock Keras would call its `tf.function` with."""
+    spec: Any = None
+    """What to trace for first, where the feed alone would get a trace for each of its shapes."""
 
 
 class _OneBatch(NamedTuple):
@@ -52,7 +54,8 @@ def look_at(model: Any, iterator: Any, is_python: bool) -> Seen:
         return Seen(local, functools.partial(_replayed, batches, iterator.element_spec), iterator)
     if is_python:
         return Seen(local, lambda: iter(batches), batches[0])
-    return Seen(local, lambda: _OneBatch(batches[0]), iterator)
+    spec = _OneBatch(iterator.element_spec) if hasattr(iterator, "element_spec") else None
+    return Seen(local, lambda: _OneBatch(batches[0]), iterator, spec)
 
 
 def leaves(batch: Any) -> list[Any]:

@@ -186,6 +186,8 @@ class Runner:
         while True:
             run = self._thread.run = self._latest = self._start(seen, fed)
             try:
+                if seen.spec and not run.bucket.steps:
+                    run.functions.outer.get_concrete_function(seen.spec)
                 result = self._watched(run, partial(run.functions.outer, seen.feed()), fed, options)
             except tf.errors.ResourceExhaustedError as error:
                 advice = _when_out_of_memory(error, run.bucket.plan, options, self._kind)

@@ -165,6 +165,13 @@ def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
     graph.control_outputs = Effects(graph.control_outputs)
 
 
+def capture_late(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+    """In a finished function, whose last inputs must be those that are worked out at each call."""
+    captured, deferred = graph.capture(tensor), set(map(id, graph.deferred_internal_captures))
+    graph.inputs.sort(key=lambda placeholder: id(placeholder) in deferred)
+    return captured
+
+
 def is_compiled(attributes: Any) -> bool:
     return _has_flag(attributes, "_XlaMustCompile")
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from .._analysis import contents
 from .._analysis.whole_step import live_ops
-from .._tensorflow import formulas, graphs, seeds
+from .._tensorflow import formulas, functions, graphs, seeds
 from .._tensorflow.host import HOST
 
 _STATELESS = {
@@ -70,7 +70,7 @@ def _seeded(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
 def _swap(op: tf.Operation, start: list[int], state: tf.Variable) -> None:
     graph, (old,), (shape, *bounds) = op.graph, op.outputs, op.inputs
     with graph.as_default(), formulas.unrecorded(), graph.name_scope(f"{op.name}/"):
-        handle = graph.capture(state.handle)
+        handle = functions.capture_late(graph, state.handle)
         with graph.control_dependencies(op.control_inputs), graph.device(HOST):
             count = tf.cast(tf.reduce_prod(tf.cast(shape, tf.int64)), tf.uint64)
             place = tf.raw_ops.RngReadAndSkip(resource=handle, alg=_PHILOX, delta=count)

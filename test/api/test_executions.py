@@ -119,6 +119,24 @@ def test_seeded_draws_go_on_in_each_new_bucket_and_the_budget_holds(k):
     assert peak <= 10 * MIB < plain / 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("k", "kind"), [(keras, "normal"), (tf_keras, "dropout"), (tf_keras, "gamma")]
+)
+def test_each_replica_goes_on_with_its_own_draws(k, kind, mirrored):
+    def weights(is_ours):
+        with mirrored.scope():
+            k.utils.set_random_seed(0)
+            model = keras_runs.model_of(k, [kind], is_decorated=False, is_wide=False)
+            (msg.enable(model) if is_ours else model).compile(k.optimizers.SGD(0.1), "mse")
+        model.fit(
+            keras_runs.dataset_of(keras_runs.batches_of([4, 4, 16, 64, 4])), epochs=2, verbose=0
+        )
+        return model.get_weights()
+
+    assert_same(weights(True), weights(False))
+
+
 def test_a_draw_that_no_trace_can_take_over_keeps_the_first_and_a_limit_says_so():
     def noise():
         return tf_keras.layers.Lambda(keras_runs.DRAWS["gamma"])
