@@ -102,6 +102,7 @@ def of_keras(package, draws, actions, **others):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*would restart the random numbers")
 @examples(0.2, quick=2)
 @of_keras("tf_keras", ["seeded dropout"], ["by batch", "fit", "seed", "fit"])
 @of_keras("keras", [], ["predict"], lengths=[64], is_decorated=True, is_wide=True)

@@ -83,6 +83,9 @@ def agree(graph, outcome, is_nudged=False, is_ill_conditioned=False, took_place=
         exact = result(False, "float64")
         if gradient_error(stock, exact) > tolerance:
             stock, ours = exact, result(True, "float64")
+            # Where even that is mostly rounding, the example shows nothing.
+            with without_grappler():
+                assume(gradient_error(result(False, "float64"), exact) <= tolerance)
     assert_same(ours, stock, tolerance)
     assume(took_place() if took_place else counts)
 

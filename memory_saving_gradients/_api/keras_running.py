@@ -16,6 +16,7 @@ from .._analysis.constants import static_bytes
 from .._mistakes import UsageError
 from .._options import Options, Owner
 from .._pipeline.advice import less_input
+from .._pipeline.compiler import limit_of
 from .._pipeline.forward_step import steps_in_turn
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
@@ -235,9 +236,12 @@ class Runner:
     def _warn_if_outgrown(self, fed: Sizes, options: Options) -> None:
         """Where one function serves all sizes, and has not been traced for these."""
         assert self._only and self._only.streams
-        planned = self._only.bucket
-        is_larger = planned.is_open and volume(fed) > volume(planned.sizes)
-        if is_larger and not options.may_grow and _OUTGROWN not in options.said:
+        planned, plan = self._only.bucket, self.plan
+        if not (plan and planned.is_open) or options.may_grow or _OUTGROWN in options.said:
+            return
+        # Attention grows with the square of a length.
+        growth = (volume(fed) / max(volume(planned.sizes), 1)) ** 2
+        if growth > 1 and growth * plan.peak_bytes > limit_of(options, plan, 0).bytes:
             options.said.add(_OUTGROWN)
             warnings.warn(
                 f"This batch {_OUTGROWN}, and {_why_not_traced(self._only.streams)}. So the limit "

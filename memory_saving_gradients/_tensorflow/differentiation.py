@@ -37,15 +37,31 @@ _HELPER = inspect.signature(gradients_util._GradientsHelper)
 _TAPE = inspect.signature(imperative_grad.imperative_grad)
 
 
+_hooks: list[GraphHook] = []
+
+
+def surround_graph_gradients(hook: GraphHook, is_outermost: bool = False) -> None:
+    """The hooks' order must not depend on which feature a process happened to use first."""
+    _install()
+    if hook not in _hooks:
+        _hooks.insert(len(_hooks) if is_outermost else 0, hook)
+
+
+def _hooked(request: Request, differentiate: Callable[[], Any]) -> Any:
+    for hook in _hooks:
+        differentiate = functools.partial(hook, request, differentiate)
+    return differentiate()
+
+
 @functools.cache
-def surround_graph_gradients(hook: GraphHook) -> None:
+def _install() -> None:
     def helper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = _HELPER.bind(*args, **kwargs).arguments
         _announce(given["ys"])
         forward = given.get("src_graph") or tf.compat.v1.get_default_graph()
         ends = [given["xs"], given.get("stop_gradients")]
         request = Request(forward, given.get("grad_ys"), ends, given.get("src_graph") is None)
-        return hook(request, lambda: stock(*args, **kwargs))
+        return _hooked(request, lambda: stock(*args, **kwargs))
 
     def tape(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly():
@@ -53,7 +69,7 @@ def surround_graph_gradients(hook: GraphHook) -> None:
         given = _TAPE.bind(*args, **kwargs).arguments
         _announce(given["target"])
         request = Request(tf.compat.v1.get_default_graph(), given.get("output_gradients"), None)
-        return hook(request, lambda: stock(*args, **kwargs))
+        return _hooked(request, lambda: stock(*args, **kwargs))
 
     wrap(for_good, gradients_util, "_GradientsHelper", helper)
     wrap(for_good, imperative_grad, "imperative_grad", tape)

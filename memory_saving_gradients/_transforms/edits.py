@@ -91,7 +91,7 @@ class Edits:
 
 
 def watch_derivatives() -> None:
-    surround_graph_gradients(_differentiate_again)
+    surround_graph_gradients(_differentiate_again, is_outermost=True)
 
 
 def watch_taped_gradients(graph: tf.Graph) -> None:
