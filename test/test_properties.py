@@ -83,9 +83,6 @@ def agree(graph, outcome, is_nudged=False, is_ill_conditioned=False, took_place=
         exact = result(False, "float64")
         if gradient_error(stock, exact) > tolerance:
             stock, ours = exact, result(True, "float64")
-            # Where even that is mostly rounding, the example shows nothing.
-            with without_grappler():
-                assume(gradient_error(result(False, "float64"), exact) <= tolerance)
     assert_same(ours, stock, tolerance)
     assume(took_place() if took_place else counts)
 
@@ -359,21 +356,21 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     assume([way for way, _ in ways[1:]] != ["forward", "forward"] or ways[0][0] == "forward")
     kinds = {way for way, _ in ways}
     is_eager = is_eager and span and "gradients" not in kinds
-    is_used = span or any(is_planned and way != "forward" for way, is_planned in ways)
-    is_mixed = "gradients" in kinds and len(kinds) > 1
-    if (is_mixed and not is_used) or ("forward" in kinds and len(ways) == 3):
-        # Stock TensorFlow is wrong on calls in the first case, and raises in the second.
+    if "forward" in kinds and len(ways) == 3:
+        # Stock TensorFlow raises on calls there.
         graph = [("dense" if kind == "call" else kind, *rest) for kind, *rest in graph]
+    # Stock is wrong where a tape or an accumulator differentiates its `gradients` of a call, and an
+    # accumulator makes calls of its own. So there a tape gives the right values, and `gradients` is ours.
+    is_mixed = "gradients" in kinds and len(kinds) > 1
 
     def outcome(world, ours):
-        if is_mixed and not ours:
-            world.call = world.call.python_function
-
         def function(x, depth):
             if not depth:
                 values = world.in_regions(graph, x, span) if span else world.forward(graph, x)[::-3]
                 return loss_of(values[0]) * ROWS, values[1]
             way, is_planned = ways[depth - 1]
+            if is_mixed and way == "gradients":
+                way, is_planned = way if ours else "tape", is_planned or not span
             inner = partial(function, depth=depth - 1)
             others = world.weights if depth == len(ways) else ()
             slopes, more = derivative(way, ours and is_planned and not is_eager, inner, x, others)

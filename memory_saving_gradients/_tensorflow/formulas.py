@@ -26,7 +26,7 @@ stock_gradients_v2 = gradients_impl.gradients_v2
 
 
 class _Thread(threading.local):
-    piece: set[tf.Operation] | None = None
+    piece: tuple[Sequence[tf.Tensor], Sequence[tf.Tensor]] | None = None
 
 
 _thread = _Thread()
@@ -62,27 +62,30 @@ def is_recorded_once(tensors: Sequence[tf.Tensor]) -> bool:
 
 
 def as_one_op(
-    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], fills_seeds: bool = False
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], arguments: Sequence[tf.Tensor] = ()
 ) -> None:
     """Shows tapes a piece of a graph that they have not seen, and differentiates it symbolically.
 
     A tape that could be differentiated again would have a loop keep all its iterations. `inputs`
-    must not depend on each other. With `fills_seeds`, an unused output has a gradient of zeros, as
-    a function's has.
+    must not depend on each other.
+
+    A piece that stands for a call names its `arguments`, of which the inputs are identities. As for
+    a call, tapes then record those, and an unused output has a gradient of zeros. A tape may not
+    know an argument yet, as when an accumulator calls a function on an op's result.
     """
-    source = outputs[0].graph
-    made = {(op, index) for op in _between(outputs, inputs) for index in range(len(op.outputs))}
+    source, known = outputs[0].graph, arguments or inputs
+    made = {(op, index) for op in _between(outputs, known) for index in range(len(op.outputs))}
     hidden_from_tapes(source).update(made - {(t.op, t.value_index) for t in outputs})
 
     def gradient(*seeds: Any) -> list[Any]:
-        if fills_seeds:
+        if arguments:
             both = zip(outputs, seeds, strict=True)
             seeds = tuple(tf.zeros_like(y) if seed is None else seed for y, seed in both)
         pairs = [(y, seed) for y, seed in zip(outputs, seeds, strict=True) if seed is not None]
         with unrecorded():
             fresh = [tf.identity(tf.convert_to_tensor(seed)) for _, seed in pairs]
         # Recording must be on here, since a custom gradient may use a tape of its own.
-        with _only_through(_between(outputs, inputs)):
+        with _only_between(outputs, inputs):
             slopes = gradients_util._GradientsHelper(
                 [y for y, _ in pairs], list(inputs), fresh, stop_gradients=inputs, src_graph=source
             )
@@ -91,10 +94,10 @@ def as_one_op(
             for (_, seed), passed in zip(pairs, fresh, strict=True):
                 record.record_operation("Identity", [passed], [seed], lambda slope: [slope])
             if found := [slope for slope in slopes if slope is not None]:
-                as_one_op(found, [*inputs, *fresh])
+                as_one_op(found, [*inputs, *fresh], [*known, *fresh] if arguments else ())
         return list(slopes)
 
-    record.record_operation("Checkpoint", list(outputs), list(inputs), gradient)
+    record.record_operation("Checkpoint", list(outputs), list(known), gradient)
 
 
 def _between(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> set[tf.Operation]:
@@ -108,13 +111,13 @@ def _between(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> set[t
 
 
 @contextlib.contextmanager
-def _only_through(piece: set[tf.Operation]) -> Iterator[None]:
+def _only_between(outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor]) -> Iterator[None]:
     """The next `tf.gradients` of this thread looks at no other ops.
 
     It would walk all that follows from its inputs, and so the whole graph for each piece of it.
     """
     _narrow_walks()
-    _thread.piece = piece
+    _thread.piece = outputs, inputs
     try:
         yield
     finally:
@@ -129,7 +132,8 @@ def _narrow_walks() -> None:
             stock(starts, reached, graphs)
             return
         readers = defaultdict[tf.Operation, list[tf.Operation]](list)
-        for op in piece:
+        # Only now, since a hook may have put moved edges back.
+        for op in _between(*piece):
             for tensor in filter(may_have_gradient, op.inputs):
                 readers[tensor.op].append(op)
         for op in (pending := list(starts)):
@@ -151,6 +155,11 @@ def may_have_gradient(tensor: tf.Tensor) -> bool:
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a tape that is recording knows the tensor."""
     return bool(record.should_record_backprop([tensor]))
+
+
+def has_tangent(tensor: tf.Tensor) -> bool:
+    """Whether a forward accumulator knows the tensor."""
+    return bool(forwardprop_util.pack_tangents([tensor]).tangents)
 
 
 def copy_gradient(source: tf.Operation, target: tf.Operation) -> None:

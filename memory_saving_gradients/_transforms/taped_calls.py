@@ -72,15 +72,15 @@ def _run(
 ) -> list[tf.Tensor]:
     graph = tf.compat.v1.get_default_graph()
     with graph.name_scope("inlined"):
-        # One argument may be made from another, and its gradient must not count twice.
-        given = [graph.capture(tf.convert_to_tensor(tensor)) for tensor in inputs]
-        given = [tf.identity(t) if effects.is_data(t.dtype) else t for t in given]
-        values = dict(zip(map(key, body.inputs), given, strict=True))
+        arguments = [graph.capture(tf.convert_to_tensor(tensor)) for tensor in inputs]
         with formulas.unrecorded(), stock_edges(body):
+            # One argument may be made from another, and its gradient must not count twice.
+            given = [tf.identity(t) if effects.is_data(t.dtype) else t for t in arguments]
+            values = dict(zip(map(key, body.inputs), given, strict=True))
             inline.replay_ops(ops, values, waits=stock_waits)
             outputs = [tf.identity(values[key(tensor)]) for tensor in results]
-    sources = (t for t in given if effects.is_differentiable(t) or t.dtype == tf.resource)
-    distinct = list({key(tensor): tensor for tensor in sources}.values())
+    pairs = zip(given, arguments, strict=True)
+    sources = {key(own): (own, old) for own, old in pairs if formulas.may_have_gradient(own)}
     if floats := list(filter(effects.is_differentiable, outputs)):
-        formulas.as_one_op(floats, distinct, fills_seeds=True)
+        formulas.as_one_op(floats, *zip(*sources.values(), strict=True))
     return outputs

@@ -31,10 +31,12 @@ def shown_to_tapes(graph: tf.Graph, differentiate: Callable[[], Any]) -> Any:
     if not (formulas.is_recording() and (hidden or _claims(graph))):
         return differentiate()
     first_new = graphs.next_creation_index(graph)
-    known = {op: list(op.outputs) for op in contents.opaque_in(graph) if _is_recorded(op)}
+    known = {
+        op: list(op.outputs) for op in contents.opaque_in(graph) if any(map(_is_seen, op.outputs))
+    }
     slopes = differentiate()
     for op, outputs in known.items():
-        if len(op.outputs) > len(outputs):
+        if len(op.outputs) > len(outputs) and any(map(formulas.is_watched, outputs)):
             # Its gradient has given the op more outputs, which no longer fit the tapes' record.
             inputs = [_apart(op, at) for at in range(len(op.inputs))]
             _record([*filter(formulas.is_watched, outputs)], inputs)
@@ -43,7 +45,7 @@ def shown_to_tapes(graph: tf.Graph, differentiate: Callable[[], Any]) -> Any:
         return graphs.creation_index(op) >= first_new
 
     def is_unseen(tensor: tf.Tensor) -> bool:
-        is_added = tensor.op in known and not formulas.is_watched(tensor)
+        is_added = tensor.op in known and not _is_seen(tensor)
         return is_new(tensor.op) or key(tensor) in hidden or is_added
 
     results = list(filter(effects.is_differentiable, tensors_in(slopes, graph)))
@@ -61,8 +63,8 @@ def shown_to_tapes(graph: tf.Graph, differentiate: Callable[[], Any]) -> Any:
     )
 
 
-def _is_recorded(op: tf.Operation) -> bool:
-    return any(map(formulas.is_watched, op.outputs))
+def _is_seen(tensor: tf.Tensor) -> bool:
+    return formulas.is_watched(tensor) or formulas.has_tangent(tensor)
 
 
 def _record(outputs: Sequence[tf.Tensor], inputs: Iterable[tf.Tensor]) -> None:

@@ -91,6 +91,31 @@ def test_so_is_a_penalty_on_a_second_derivative(name):
     assert_same(penalised(*WAYS["our gradients"], BLOCKS[name](), 2), of_plain_ops(2), 1e-9)
 
 
+def test_our_tape_differentiates_an_accumulators_product():
+    """That calls a function on each op's result, before any tape has seen the op."""
+
+    def step(tape_class, x):
+        with tape_class() as tape:
+            with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
+                y = layer(x)
+            product = accumulator.jvp(y)
+        return tape.gradient(product, [A, B])
+
+    ours, stock = (traced(partial(step, kind))(X) for kind in (msg.GradientTape, tf.GradientTape))
+    assert_same(ours, stock, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["call", "region"])
+def test_an_accumulator_differentiates_our_gradients_of_a_call(name):
+    def step(gradients, block, x):
+        with tf.autodiff.ForwardAccumulator(x, tf.cos(x)) as accumulator:
+            (slope,) = gradients(tf.sin(block(tf.sin(x @ A))), x)
+        return accumulator.jvp(slope)
+
+    ours = traced(partial(step, msg.gradients, BLOCKS[name]()))(X)
+    assert_same(ours, traced(partial(step, tf.gradients, twice(layer)))(X), 1e-9)
+
+
 def test_under_patch_and_round_a_region_stocks_own_names_are_right_too():
     assert_same(
         penalised(tf.GradientTape, tf.gradients, BLOCKS["region"](), 1), of_plain_ops(1), 1e-9
