@@ -359,9 +359,6 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
     if "forward" in kinds and len(ways) == 3:
         # Stock TensorFlow raises on calls there.
         graph = [("dense" if kind == "call" else kind, *rest) for kind, *rest in graph]
-    # Stock is wrong where a tape or an accumulator differentiates its `gradients` of a call, and an
-    # accumulator makes calls of its own. So there a tape gives the right values, and `gradients` is ours.
-    is_mixed = "gradients" in kinds and len(kinds) > 1
 
     def outcome(world, ours):
         def function(x, depth):
@@ -369,7 +366,9 @@ def test_any_mix_of_higher_derivatives(graph, ways, span, is_eager):
                 values = world.in_regions(graph, x, span) if span else world.forward(graph, x)[::-3]
                 return loss_of(values[0]) * ROWS, values[1]
             way, is_planned = ways[depth - 1]
-            if is_mixed and way == "gradients":
+            if way == "gradients" and any(outer != "gradients" for outer, _ in ways[depth:]):
+                # Stock is wrong where a tape or an accumulator differentiates its `gradients` of a
+                # call, and an accumulator makes calls. So a tape gives the right values there.
                 way, is_planned = way if ours else "tape", is_planned or not span
             inner = partial(function, depth=depth - 1)
             others = world.weights if depth == len(ways) else ()

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._tensorflow import control_flow
 from .axes import Split
 from .symbols import Fact
 from .whole_shapes import WholeShapes
@@ -22,7 +23,8 @@ def size_checks(split: Split, shapes: WholeShapes) -> Iterator[Fact]:
     if op.type == "MatrixBandPart":
         sizes = shapes.of(op.inputs[0])[-2:]
         widths = [shapes.integers(tensor)[0] for tensor in op.inputs[1:]]
-        if not all(map(_is_within, widths, sizes)):
+        # XLA's own op takes any width.
+        if not (all(map(_is_within, widths, sizes)) or control_flow.compiled_by_xla(op.graph)):
             yield shapes.symbols.apply(_tried(_band, 2), *sizes, *widths)
         return
     if op.type != "EnsureShape" and not (split.window and op.type in _TRIALS):
