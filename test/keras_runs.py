@@ -45,7 +45,8 @@ def _layer(k, kind):
     return Noise()
 
 
-def model_of(k, draws, is_decorated, is_wide):
+def sequential(k, is_decorated, summary=lambda predictions: predictions):
+    """A class of model with steps of its own, which may each be a `tf.function`."""
     wrap = tf.function if is_decorated else lambda step: step
 
     class Model(k.Sequential):
@@ -54,12 +55,21 @@ def model_of(k, draws, is_decorated, is_wide):
             return k.Sequential.train_step(self, data)
 
         @wrap
-        def predict_step(self, data):
-            return tf.reduce_mean(k.Sequential.predict_step(self, data), 1)
+        def test_step(self, data):
+            return k.Sequential.test_step(self, data)
 
+        @wrap
+        def predict_step(self, data):
+            return summary(k.Sequential.predict_step(self, data))
+
+    return Model
+
+
+def model_of(k, draws, is_decorated, is_wide):
+    model = sequential(k, is_decorated, lambda predictions: tf.reduce_mean(predictions, 1))
     layers = [one for kind in draws for one in (k.layers.Dense(WIDTH, "tanh"), _layer(k, kind))]
     layers += [k.layers.Dense(2**15 if is_wide else WIDTH, "tanh")]
-    return Model([k.Input((None, WIDTH)), *layers, k.layers.Dense(WIDTH)])
+    return model([k.Input((None, WIDTH)), *layers, k.layers.Dense(WIDTH)])
 
 
 def batches_of(lengths):

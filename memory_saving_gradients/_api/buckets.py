@@ -51,6 +51,23 @@ def _joined(old: Sizes, new: Sizes, growth: float = 1) -> Sizes:
     return old | {p: tuple(map(grown, old.get(p, shape), shape)) for p, shape in new.items()}
 
 
+def _with_hints(sizes: Sizes, hinted: Sizes) -> Sizes:
+    """`sizes`, raised to the hints. A tensor with no hint grows where it was as long as one with.
+
+    So a hint for the images also covers their labels, and the step's shapes still agree.
+    """
+    grown = {
+        (axis, was): size
+        for place, shape in hinted.items()
+        for axis, (was, size) in enumerate(zip(sizes.get(place, ()), shape, strict=False))
+    }
+    following = {
+        place: tuple(grown.get(pair, pair[1]) for pair in enumerate(shape))
+        for place, shape in sizes.items()
+    }
+    return _joined(sizes, following | hinted)
+
+
 @dataclass
 class Functions:
     outer: Any = None
@@ -84,12 +101,13 @@ class Bucket:
     ) -> tuple[list[tuple[Any, Shape]], list[tuple[Any, Shape]]]:
         """For a trace on `data`. Also those of the `given` hints that name no part of it."""
         graph, others, fitting = tf.compat.v1.get_default_graph(), [], []
-        self.sizes = _joined(self.sizes, sizes_of([data]))
+        hinted: Sizes = {}
         for key, shape in given:
             if (position := _position(model, key, data)) is None:
                 others.append((key, shape))
             else:
-                self.sizes = _joined(self.sizes, {(position, len(shape)): shape})
+                hinted[position, len(shape)] = shape
+        self.sizes = _with_hints(_joined(self.sizes, sizes_of([data])), hinted)
         for position, part in enumerate(leaves(data)):
             is_here = tf.is_symbolic_tensor(part) and part.graph is graph
             is_open = is_here and not part.shape.is_fully_defined()

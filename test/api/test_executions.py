@@ -23,24 +23,9 @@ HOW = {"batch_size": 8, "verbose": 0}
 
 
 def wide(k, is_decorated=False, noise=None):
-    wrap = tf.function if is_decorated else lambda step: step
-
-    class Model(k.Sequential):
-        @wrap
-        def train_step(self, data):
-            return k.Sequential.train_step(self, data)
-
-        @wrap
-        def test_step(self, data):
-            return k.Sequential.test_step(self, data)
-
-        @wrap
-        def predict_step(self, data):
-            return k.Sequential.predict_step(self, data)
-
     k.utils.set_random_seed(0)
     layers = [k.layers.Dense(2048, "tanh"), k.layers.Dense(4), *([noise] if noise else [])]
-    return Model([k.Input((None, 16)), *layers])
+    return keras_runs.sequential(k, is_decorated)([k.Input((None, 16)), *layers])
 
 
 @pytest.mark.parametrize(
@@ -151,6 +136,7 @@ def test_a_draw_that_no_trace_can_take_over_keeps_the_first_and_a_limit_says_so(
         hints = {model.inputs[0].name: (8, 256, 16)}
         msg.enable(model, memory_budget="10MiB", shape_hints=hints).compile("sgd", "mse")
         assert working_memory(lambda: model.fit(growing(), verbose=0), 1) <= 10 * MIB
+    assert "[8, 256, 4]" in str(msg.last_plan())  # The labels have no hint, and follow the inputs.
 
 
 def backbone(k):
