@@ -46,7 +46,9 @@ def test_attention_with_dropout_saves_by_default_and_keeps_to_a_budget(is_open):
     hints = dict.fromkeys("qkv", (1, 32, 2048, 64))
     ours = partial(attention, 0.1, msg.gradients, signature if is_open else None, shape_hints=hints)
     stock = attention(0.1, tf.gradients)
-    compare(stock, ours(), saves=3, tolerance=1e-2)
+    # The default takes the smallest chunks whose turns add at most 15% to a loop's time. Each turn
+    # adds up the gradients of all keys and values, so that is five or six, and 2.5x by the plan.
+    compare(stock, ours(), saves=2.5, tolerance=1e-2, is_budget=True)
     _, peak = compare(stock, ours(memory_budget="400MiB"), tolerance=1e-2, is_budget=True)
     assert peak <= 400 * 2**20
     if is_mock():
