@@ -12,7 +12,7 @@ import numpy as np
 import old_programs
 import pytest
 import tensorflow as tf
-from hypothesis import assume, example, given
+from hypothesis import assume, example, given, reject
 from hypothesis import strategies as st
 from outcomes import assert_alike, examples, outcome_of
 from support import as_on_a_gpu, forced_chunks
@@ -64,7 +64,10 @@ def test_tiles_fed_odd_sizes_nans_and_bad_indices(program, way, feeds, is_frozen
         function = tf.function(step, autograph=False)
         return function.get_concrete_function(**edge_programs.SIGNATURE), [head]
 
-    stock, state = traced(tf.gradients)
+    try:
+        stock, state = traced(tf.gradients)
+    except ValueError:
+        reject()  # The program's fixed sizes contradict each other.
     assume(not outcome_of(partial(stock, **planned))[0])
     state[0].assign(np.ones(edge_programs.WIDTH))
     with forced_chunks(*way), as_on_a_gpu() if is_gpu else contextlib.nullcontext():
