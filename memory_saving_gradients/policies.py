@@ -46,9 +46,9 @@ def save_products(op: "tf.Operation") -> CheckpointPolicy | None:
 
     >>> region = msg.checkpoint(model, policy=msg.policies.save_products)
     """
-    from ._tensorflow.op_types import PRODUCTS
+    from ._ops import traits
 
-    return CheckpointPolicy.MUST_SAVE if op.type in PRODUCTS else None
+    return CheckpointPolicy.MUST_SAVE if op.type in traits.PRODUCTS else None
 
 
 def save_nothing(op: "tf.Operation") -> CheckpointPolicy:

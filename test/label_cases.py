@@ -98,6 +98,7 @@ CASES = {
     ),
     "running": (lambda x, w: tf.reverse(tf.cumsum(x, 1), [2]), "03", "Cumsum ReverseV2"),
     "counts": (lambda x, w: counts(x), "0123", "Cumsum"),
+    "fills": (lambda x, w: x * tf.fill(tf.shape(x), w[0, 0]), "0123", "Fill"),
     "bands": (
         lambda x, w: tf.linalg.band_part(x, 1, 0) + tf.linalg.band_part(x, -1, 2),
         "0123",

@@ -21,11 +21,11 @@ from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, is_mock, same_state
-from memory_saving_gradients._analysis import costs
 from memory_saving_gradients._pipeline import advice, choice, whole_step
 from memory_saving_gradients._planner import ordering
 from memory_saving_gradients._planner.problem import Chunks
 from memory_saving_gradients._planner.simulator import simulate
+from memory_saving_gradients._target import Target
 from memory_saving_gradients._tensorflow import formulas, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
 from memory_saving_gradients._transforms.chunks import offers, regions, tile_offers
@@ -303,7 +303,7 @@ def forced_chunks(rows, dim=0, tiles=None):
 
 def as_on_a_gpu():
     """Loops are built as they would be for a GPU, and run on the CPU, which computes values."""
-    return mock.patch.object(costs, "is_gpu", lambda _: True)
+    return mock.patch.object(Target, "is_gpu", True)
 
 
 def python(*args, cwd=ROOT, check=True, fresh=False, **variables):

@@ -14,6 +14,8 @@ ORDER = [
     {"_analysis"},
     {"_options"},
     {"policies"},
+    {"_ops"},
+    {"_target"},
     {"_tensorflow"},
     {"_mistakes", "_settings", "_report", "_planner"},
 ]

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
+from .._ops import traits
+from .._target import Target
+from .._tensorflow import graphs
 from . import contents, costs, effects
 from .contents import bodies_of
 from .shapes import Shapes
@@ -25,13 +27,13 @@ def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes, as_stock: bool 
     """What keeping these tensors of a body costs, with the lists of the loops that make any."""
     bases = {(t.op, t.value_index): t for t in map(effects.viewed, tensors)}.values()
     own = [t for t in bases if t.op.type not in ("Const", "ReadVariableOp")]
-    nested = {t.op for t in own if t.dtype == tf.variant and t.op.type in contents.OPAQUE}
+    nested = {t.op for t in own if t.dtype == tf.variant and t.op.type in traits.OPAQUE}
     return sum(map(shapes.bytes, own)) + sum(hidden_bytes(op, shapes, as_stock) for op in nested)
 
 
 def as_made(op: tf.Operation, body: tf.Graph, tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
     """With each carry as the result of the iteration before, which is the same buffer."""
-    carries = zip(body.inputs, body.outputs, strict=True) if op.type in op_types.LOOPS else ()
+    carries = zip(body.inputs, body.outputs, strict=True) if op.type in traits.LOOPS else ()
     results = {carry.op: result for carry, result in carries if effects.is_data(carry.dtype)}
     return [results.get(effects.viewed(tensor).op, tensor) for tensor in tensors]
 
@@ -44,14 +46,14 @@ def hidden_bytes(op: tf.Operation, shapes: Shapes, as_stock: bool = False) -> in
         kept = [
             inner_op.inputs[-1]
             for inner_op in ops
-            if inner_op.type in op_types.STORES
+            if inner_op.type in traits.STORES
             and (as_stock or not graphs.has_attribute(inner_op, UNREAD))
         ]
         first = distinct_bytes(kept, inner, as_stock)
         later = distinct_bytes(as_made(op, body, kept), inner, as_stock)
         size = first + (count - 1) * later if count else 0
-        if op.type in op_types.CALLS:
-            size = sum(hidden_bytes(o, inner, as_stock) for o in ops if o.type in contents.OPAQUE)
+        if op.type in traits.CALLS:
+            size = sum(hidden_bytes(o, inner, as_stock) for o in ops if o.type in traits.OPAQUE)
         for write in (o for o in ops if o.type == "TensorListSetItem" and not as_stock):
             if spacing := marked(write, SPACING):
                 size += spacing.kept(count) * inner.bytes(write.inputs[2])
@@ -75,8 +77,8 @@ def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
     sizes = [0]
     for body in bodies_of(op):
         inner, ops = shapes.inside(op, body), body.get_operations()
-        made = [t for o in ops if o.type not in op_types.SOURCES for t in o.outputs]
-        nested = [o for o in ops if o.type in op_types.LOOPS | op_types.BRANCHES]
+        made = [t for o in ops if o.type not in traits.SOURCES for t in o.outputs]
+        nested = [o for o in ops if o.type in traits.LOOPS | traits.BRANCHES]
         sizes.append(
             _AT_ONCE * max(map(inner.bytes, made), default=0)
             + sum(hidden_bytes(o, inner) for o in nested if not _is_stored(o))
@@ -87,18 +89,18 @@ def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
 def _is_stored(op: tf.Operation) -> bool:
     readers = (reader for tensor in op.outputs for reader in tensor.consumers())
     return any(
-        reader.type in op_types.STORES and not graphs.has_attribute(reader, UNREAD)
+        reader.type in traits.STORES and not graphs.has_attribute(reader, UNREAD)
         for reader in readers
     )
 
 
-def seconds(op: tf.Operation, shapes: Shapes) -> float:
-    """Of any op, with what is inside it."""
-    if op.type not in contents.OPAQUE:
-        return costs.seconds(op, shapes)
+def seconds(op: tf.Operation, shapes: Shapes, target: Target) -> float:
+    """The time of any op, with what is inside it."""
+    if op.type not in traits.OPAQUE:
+        return costs.seconds(op, shapes, target)
     times = [0.0]
     for body in bodies_of(op):
         inner = shapes.inside(op, body)
-        ops = (o for o in body.get_operations() if o.type not in op_types.SOURCES | op_types.VIEWS)
-        times.append(sum(seconds(o, inner) for o in ops))
+        ops = (o for o in body.get_operations() if o.type not in traits.SOURCES | traits.VIEWS)
+        times.append(sum(seconds(o, inner, target) for o in ops))
     return trips(op, shapes) * max(times)

@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Callable, Iterable
 
-import numpy as np
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
+from .._ops import record_of, traits
+from .._tensorflow import graphs
 from . import contents, effects
 from .constants import folded_ops
 from .fusion import Fusion
@@ -45,8 +45,8 @@ class Buffers:
                 fusion and op not in stored and (source := fusion.source(op, self.base)) is not None
             ):
                 self._bases[op] = source
-            elif op.type not in op_types.SOURCES and op not in folded:
-                (body,) = contents.bodies_of(op) if op.type in op_types.LOOPS else (None,)
+            elif op.type not in traits.SOURCES and op not in folded:
+                (body,) = contents.bodies_of(op) if op.type in traits.LOOPS else (None,)
                 for index, tensor in enumerate(op.outputs):
                     if body and contents.is_invariant(body, index):
                         self.passed[op, index] = self.base(op.inputs[index])
@@ -76,24 +76,12 @@ class Buffers:
         return graphs.is_reference(self.base(tensor).dtype)
 
     def _is_view(self, op: tf.Operation) -> bool:
-        if op.type in op_types.MAYBE_VIEWS:
+        if op.type in traits.MAYBE_VIEWS:
             same = self._shapes.elements(op.inputs[0]) == self._shapes.elements(op.outputs[0])
-        elif op.type in ("Slice", "StridedSlice"):
-            same = self._takes_rows(op)
-        elif op.type == "Transpose":
-            # With open sizes, tf.tensordot transposes even where no axis moves.
-            order = self._shapes.value(op.inputs[1])
-            same = order is not None and list(order) == list(range(len(order)))
         else:
-            same = op.type in op_types.VIEWS
+            rule = record_of(op).is_view
+            same = rule(op, self._shapes) if rule else op.type in traits.VIEWS
         return same and effects.is_orderable(op)
-
-    def _takes_rows(self, op: tf.Operation) -> bool:
-        """A run of whole rows shares its tensor's buffer, and so keeps all of it alive."""
-        row, taken = self._shapes.of(op.inputs[0])[1:], self._shapes.of(op.outputs[0])
-        strides = tf.get_static_value(op.inputs[3]) if op.type == "StridedSlice" else np.ones(1)
-        is_run = strides is not None and bool((strides == 1).all())
-        return is_run and bool(row) and (taken[1:] == row or (taken == row and len(strides) == 1))
 
     def _allocated(self, tensor: tf.Tensor) -> int:
         op = tensor.op
@@ -115,7 +103,7 @@ class Buffers:
 
 def _made_like(items: tf.Tensor) -> tf.Tensor | None:
     op = items.op
-    if op.type in op_types.LOOPS and (start := op.inputs[items.value_index].op).inputs:
+    if op.type in traits.LOOPS and (start := op.inputs[items.value_index].op).inputs:
         length = start.inputs[-1].op
         is_unset = (start.type, length.type) == ("TensorListReserve", "TensorListLength")
         return length.inputs[0] if is_unset else None
@@ -127,7 +115,7 @@ def _rows_bytes(items: tf.Tensor, shapes: Shapes) -> int:
     op = items.op
     if op.type == "TensorListFromTensor":
         return shapes.bytes(op.inputs[0])
-    if op.type not in op_types.LOOPS:
+    if op.type not in traits.LOOPS:
         return 0
     if contents.is_invariant(contents.bodies_of(op)[0], items.value_index):
         return _rows_bytes(contents.passed_on(op.inputs[items.value_index]), shapes)

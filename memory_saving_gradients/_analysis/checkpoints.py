@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._ops import traits
 from .._options import Options
-from .._tensorflow import op_types
 from .._tensorflow.keras_classes import is_keras
 from .contents import COLLECTION, graphs_inside, marked_ops
 from .step import ancestry
@@ -63,7 +63,7 @@ def select(options: Options, losses: Sequence[tf.Tensor]) -> Selection:
 
 
 def _has_inner_marks(graph: tf.Graph) -> bool:
-    bodies = (op for op in graph.get_operations() if op.type not in op_types.CALLS)
+    bodies = (op for op in graph.get_operations() if op.type not in traits.CALLS)
     return any(map(marked_ops, graphs_inside(bodies).values()))
 
 

@@ -9,26 +9,25 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from .._tensorflow import op_types
+from .._ops import traits
 
 # More than the arithmetic on any rate or bound takes. What needs more counts as computed.
 _MOST_FIXED_OPS = 16
-_FIXED = op_types.SOURCES | op_types.SHAPES | {"OnesLike", "ZerosLike"}
-_MOVES = op_types.VIEWS | {"BroadcastTo", "Cast", "Gather", "GatherNd", "GatherV2", "Tile"}
-_CARRIERS = _MOVES | op_types.SELECTS | {"OnesLike", "ZerosLike"}
+_FIXED = traits.SOURCES | traits.SHAPES | traits.FILLED_LIKE
+_CARRIERS = traits.MOVES | traits.SELECTS | traits.FILLED_LIKE
 
 
 def is_choice(op_type: str, inputs: Iterable[tf.DType], outputs: Iterable[tf.DType]) -> bool:
     """Whether such an op turns measurements into integers, as `argmax` and `top_k` do."""
-    if op_type in op_types.SHAPES or op_type == "Bitcast":
+    if op_type in traits.SHAPES or op_type == "Bitcast":
         return False
     is_measured = any(dtype.is_floating or dtype == tf.bool for dtype in inputs)
-    return is_measured and op_type not in op_types.SELECTS and any(t.is_integer for t in outputs)
+    return is_measured and op_type not in traits.SELECTS and any(t.is_integer for t in outputs)
 
 
 def may_tie(op: tf.Operation) -> bool:
     """Whether it compares two computed tensors, as the gradient of a maximum does."""
-    return op.type in op_types.COMPARISONS and not any(
+    return op.type in traits.COMPARISONS and not any(
         _is_fixed(tensor) or not tensor.dtype.is_floating for tensor in op.inputs[:2]
     )
 
@@ -52,7 +51,7 @@ def _is_fixed(tensor: tf.Tensor) -> bool:
         op = pending.pop()
         if op.type not in _FIXED:
             is_scalar = bool(op.inputs) and all(t.shape.rank == 0 for t in op.inputs)
-            if not (is_scalar or op.type in _MOVES or op.type in ("Fill", "Neg")):
+            if not (is_scalar or op.type in traits.MOVES or op.type in ("Fill", "Neg")):
                 return False
             pending += [t.op for t in op.inputs if t.dtype.is_floating]
         if not pending:

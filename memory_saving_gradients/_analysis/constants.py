@@ -8,11 +8,10 @@ from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
+from .._ops import traits
+from .._tensorflow import graphs
 from . import effects
-from .contents import OPAQUE
 from .step import Step, parents
-from .xla import needs_data_gates
 
 # TensorFlow's default for `max_folded_constant_in_bytes`.
 _LARGEST_FOLDED = 10 * 2**20
@@ -20,16 +19,15 @@ _LARGEST_FOLDED = 10 * 2**20
 _ALWAYS_FOLDED = 100 * 2**10
 # Constants of more elements are taken to differ, which spares copying them.
 _LARGEST_COMPARED = 1024
-_PASSED_THROUGH = ("Identity", "PreventGradient", "StopGradient")
 
 
 def folded_ops(step: Step) -> list[tf.Operation]:
     """Inputs come first."""
-    if needs_data_gates(step.graph):
+    if step.target.may_be_compiled:
         return []
     fixed: dict[tf.Operation, None] = {}
     for op in step.forward:
-        if op.type == "Const" or (
+        if op.type in traits.CONSTANTS or (
             op.inputs and all(parent in fixed for parent in parents(op)) and _is_plain(op)
         ):
             fixed[op] = None
@@ -38,7 +36,7 @@ def folded_ops(step: Step) -> list[tf.Operation]:
     for op in fixed:
         given = sum(map(static_bytes, op.inputs))
         is_small = all(static_bytes(tensor) <= max(given, _ALWAYS_FOLDED) for tensor in op.outputs)
-        if op.type == "Const" or (is_small and arrays.issuperset(t.op for t in op.inputs)):
+        if op.type in traits.CONSTANTS or (is_small and arrays.issuperset(t.op for t in op.inputs)):
             arrays.add(op)
     # Any other large result is made in every step, and so are the large ones that lead to it.
     for op in reversed([op for op in fixed if op not in arrays]):
@@ -55,7 +53,7 @@ def held_constants(step: Step) -> list[tf.Tensor]:
         (folded[op], tensor.value_index): None
         for op in folded
         for tensor in op.outputs
-        if op.type != "Const" or static_bytes(tensor) > _ALWAYS_FOLDED
+        if op.type not in traits.CONSTANTS or static_bytes(tensor) > _ALWAYS_FOLDED
         if any(reader not in folded for reader in tensor.consumers())
     }
     return [op.outputs[index] for op, index in read]
@@ -67,12 +65,15 @@ def firsts(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
     seen: dict[Hashable, tf.Operation] = {}
 
     def value(tensor: tf.Tensor) -> Hashable:
-        while tensor.op.type in _PASSED_THROUGH:
+        while tensor.op.type in traits.PASSED_THROUGH:
             tensor = tensor.op.inputs[0]
         return found.get(tensor.op, tensor.op), tensor.value_index
 
     for op in ops:
-        if op.type == "Const" and (op.outputs[0].shape.num_elements() or 0) > _LARGEST_COMPARED:
+        if (
+            op.type in traits.CONSTANTS
+            and (op.outputs[0].shape.num_elements() or 0) > _LARGEST_COMPARED
+        ):
             found[op] = op
             continue
         signature = graphs.signature(op), tuple(map(value, op.inputs)), frozenset(op.control_inputs)
@@ -86,7 +87,7 @@ def static_bytes(tensor: tf.Tensor) -> int:
 
 def _is_plain(op: tf.Operation) -> bool:
     return (
-        op.type not in OPAQUE | op_types.SOURCES
+        op.type not in traits.OPAQUE | traits.SOURCES
         and not effects.is_stateful(op.type)
         and effects.is_orderable(op)
         and all(effects.is_data(t.dtype) and t.shape.is_fully_defined() for t in op.outputs)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import tensorflow as tf
 from toposort import toposort_flatten
 
-from .._tensorflow import functions, op_types
+from .._ops import traits
+from .._tensorflow import functions
 
 COLLECTION = "checkpoints"
-OPAQUE = op_types.CALLS | op_types.LOOPS | op_types.BRANCHES
 
 
 def callees(op: tf.Operation) -> list[str]:
-    return functions.functions_used(op) if op.type in OPAQUE else []
+    return functions.functions_used(op) if op.type in traits.OPAQUE else []
 
 
 def passed_on(tensor: tf.Tensor) -> tf.Tensor:
@@ -23,12 +23,12 @@ def passed_on(tensor: tf.Tensor) -> tf.Tensor:
 
 def bodies_of(op: tf.Operation) -> list[tf.Graph]:
     """For reading only: other ops may share them."""
-    names = [op.get_attr("body").name] if op.type in op_types.LOOPS else callees(op)
+    names = [op.get_attr("body").name] if op.type in traits.LOOPS else callees(op)
     return [functions.function_graph(op.graph, name) for name in names]
 
 
 def opaque_in(body: tf.Graph) -> list[tf.Operation]:
-    return [op for op in body.get_operations() if op.type in OPAQUE]
+    return [op for op in body.get_operations() if op.type in traits.OPAQUE]
 
 
 def is_invariant(body: tf.Graph, index: int) -> bool:
@@ -49,7 +49,7 @@ def graphs_inside(ops: Iterable[tf.Operation]) -> dict[str, tf.Graph]:
 
 def kinds_inside(ops: Iterable[tf.Operation]) -> dict[tf.Operation, frozenset[str]]:
     """The op types inside each opaque op among `ops`."""
-    opaque = [op for op in ops if op.type in OPAQUE]
+    opaque = [op for op in ops if op.type in traits.OPAQUE]
     inner = {name: body.get_operations() for name, body in graphs_inside(opaque).items()}
     calls = {name: {callee for op in ops for callee in callees(op)} for name, ops in inner.items()}
     kinds: dict[str, frozenset[str]] = {}

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._tensorflow import control_flow, graphs, op_types
+from .._ops import traits
+from .._tensorflow import control_flow, graphs
 from .sessions import may_be_dead
 
 # Longer than any gradient formula's run of products. Unbounded, the search would be quadratic.
@@ -18,7 +19,7 @@ def is_stateful(op_type: str) -> bool:
     return (
         definition is None
         or definition.is_stateful
-        or op_type in op_types.HIDDEN_EFFECTS
+        or op_type in traits.HIDDEN_EFFECTS
         # Assign and its kin write to reference variables without being marked stateful.
         or any(argument.is_ref for argument in definition.input_arg)
     )
@@ -35,7 +36,7 @@ def is_differentiable(tensor: Any) -> bool:
 
 def viewed(tensor: tf.Tensor) -> tf.Tensor:
     """The tensor whose buffer this one shares, through any reshapes."""
-    while tensor.op.type in op_types.VIEWS:
+    while tensor.op.type in traits.VIEWS:
         tensor = tensor.op.inputs[0]
     return tensor
 
@@ -43,9 +44,7 @@ def viewed(tensor: tf.Tensor) -> tf.Tensor:
 def is_orderable(op: tf.Operation) -> bool:
     """A control edge into or out of v1 control flow would kill its target, or never fire."""
     return not (
-        op.type in op_types.V1_CONTROL_FLOW
-        or control_flow.in_v1_control_flow(op)
-        or may_be_dead(op)
+        op.type in traits.V1_CONTROL_FLOW or control_flow.in_v1_control_flow(op) or may_be_dead(op)
     )
 
 
@@ -54,7 +53,7 @@ def may_be_regrouped(op: tf.Operation) -> bool:
 
     It passes a constant up a run of like ops, one op at a time.
     """
-    for family in (family for family in op_types.REGROUPED if op.type in family):
+    for family in (family for family in (traits.SCALING, traits.ADDING) if op.type in family):
         run = {op}
         for _ in range(_LONGEST_RUN):
             run = {
@@ -67,9 +66,9 @@ def may_be_regrouped(op: tf.Operation) -> bool:
 
 def _is_known(op: tf.Operation, depth: int = _LONGEST_RUN) -> bool:
     """Whether it is a constant, or Grappler makes it one, as it does `sqrt(cast(width))`."""
-    if op.type == "Const" or not (op.inputs and depth) or is_stateful(op.type):
-        return bool(op.type == "Const")
-    if op.type in op_types.SHAPES:
+    if op.type in traits.CONSTANTS or not (op.inputs and depth) or is_stateful(op.type):
+        return bool(op.type in traits.CONSTANTS)
+    if op.type in traits.SHAPES:
         return all(tensor.shape.is_fully_defined() for tensor in op.inputs)
     return all(_is_known(tensor.op, depth - 1) for tensor in op.inputs)
 

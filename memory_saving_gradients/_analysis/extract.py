@@ -8,14 +8,16 @@ from itertools import starmap
 import tensorflow as tf
 
 from .. import _settings
+from .._ops import traits
 from .._options import Options
 from .._planner.problem import Op, Problem, Recompute
-from .._tensorflow import cards, control_flow, op_types
+from .._target import device_name
+from .._tensorflow import cards
 from ..policies import CheckpointPolicy
-from . import bodies, comparisons, costs, effects, recomputable
+from . import bodies, comparisons, effects, recomputable
 from .buffers import Buffers, Key, key
 from .checkpoints import Selection
-from .contents import OPAQUE, kinds_inside
+from .contents import kinds_inside
 from .fusion import Fusion
 from .guesses import find_guesses
 from .layouts import Layouts
@@ -31,7 +33,7 @@ _RELUCTANCE = {CheckpointPolicy.PREFER_SAVE: 1e3, CheckpointPolicy.PREFER_RECOMP
 # A body holds at least this many tensors of its largest size, or their worth.
 PIECES = 4
 
-_WITH_BODIES = op_types.LOOPS | op_types.BRANCHES | {Merged.type}
+_WITH_BODIES = traits.LOOPS | traits.BRANCHES | {Merged.type}
 
 TOO_SMALL = "it is below MIN_CHECKPOINT_NODE_SIZE"
 
@@ -110,15 +112,13 @@ class Reading:
             self._hidden[op] += bodies.hidden_bytes(op, there)
         self._rest = frozenset(step.surroundings.rest if step.surroundings else ())
         asked = [op for op in step.forward if op not in step.early and op not in self._rest]
-        self._weights = {op.inputs[0].op for op in asked if op.type in op_types.READS}
+        self._weights = {op.inputs[0].op for op in asked if op.type in traits.READS}
         self.warnings: list[str] = []
         self.verdicts = ask_policy(options.policy, asked, self.warnings.append)
-        self._is_compiled = control_flow.compiled_by_xla(step.graph)
+        self._target = step.target
         named = {*self.verdicts, *(effects.viewed(tensor).op for tensor in selection.tensors)}
-        self._fusion = Fusion(step, shapes, named) if self._is_compiled else None
-        self._layouts = Layouts(
-            [] if self._is_compiled else [*step.forward, *step.backward], shapes
-        )
+        self._fusion = Fusion(step, shapes, named) if self._target.is_compiled else None
+        self._layouts = Layouts(step, shapes)
         self._obstacles: dict[tf.Operation, str] = {}
         self._devices: dict[str, int] = {}
         self._described: dict[tuple[tf.Operation, bool], Op] = {}
@@ -130,7 +130,7 @@ class Reading:
         buffers, numbers = Buffers(step, self.shapes, self._fusion), dict[Key, int]()
         for (op, index), size in buffers.sizes.items():
             demanded = self.verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE
-            if (size >= buffers.threshold and op.type not in op_types.SHAPES) or demanded:
+            if (size >= buffers.threshold and op.type not in traits.SHAPES) or demanded:
                 numbers[op, index] = len(numbers)
 
         def numbered(tensors: Iterable[tf.Tensor]) -> tuple[int, ...]:
@@ -149,7 +149,7 @@ class Reading:
             before += [tensor.op for tensor in op.inputs]
             follows = max((latest.get(parent, -1) for parent in before), default=-1)
             # A forward Shape runs as soon as its input exists, and holds nothing.
-            is_early_shape = op.type in op_types.SHAPES and (op in forward or op in step.sizers)
+            is_early_shape = op.type in traits.SHAPES and (op in forward or op in step.sizers)
             is_large = inputs or outputs or op.type in _WITH_BODIES
             if buffers.is_view(op) or is_early_shape or not is_large:
                 latest[op] = -1 if op in step.sizers else follows
@@ -172,8 +172,8 @@ class Reading:
             frozenset((*numbered(self._pinned(buffers)), *undroppable)),
             frozenset(numbered(step.results)),
             self._overhead(step, buffers, numbers, [op for op in ops if op in forward]),
-            self._is_compiled,
-            self._is_compiled or not all(map(cards.allocates_exactly, self._devices)),
+            self._target.is_compiled,
+            self._target.is_compiled or not all(map(cards.allocates_exactly, self._devices)),
         )
         return Extraction(
             step,
@@ -191,15 +191,13 @@ class Reading:
         )
 
     def _device(self, op: tf.Operation) -> int:
-        return self._devices.setdefault(costs.device_name(op.device), len(self._devices))
+        return self._devices.setdefault(device_name(op.device), len(self._devices))
 
     def _describe(self, op: tf.Operation, is_forward: bool) -> Op:
         verdict = self.verdicts.get(op)
         is_turned = op in self._layouts.turned
-        scratch, workspace = scratch_bytes(op, self.shapes, self._is_compiled, is_turned)
-        if op.type.startswith(op_types.WRITES) and self._weights.isdisjoint(
-            t.op for t in op.inputs
-        ):
+        scratch, workspace = scratch_bytes(op, self.shapes, self._target, is_turned)
+        if op.type in traits.WRITES and self._weights.isdisjoint(t.op for t in op.inputs):
             # No gradient op holds the old value of an optimizer's state, so that is not copied.
             scratch = workspace = 0
         scratch += self._layouts.transposed_bytes(op)
@@ -207,18 +205,19 @@ class Reading:
         return Op(
             (),
             (),
-            cost=max(bodies.seconds(op, self.shapes) - spared, 0),
+            cost=max(bodies.seconds(op, self.shapes, self._target) - spared, 0),
             recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
             scratch=scratch,
             workspace=workspace,
-            pieces=PIECES if op.type in OPAQUE else 1,
+            pieces=PIECES if op.type in traits.OPAQUE else 1,
             device=self._device(op),
-            in_place=op.type in op_types.IN_PLACE,
+            in_place=op.type in traits.IN_PLACE,
             early=is_forward and op in self.step.early,
-            is_regrouped=not (is_forward or self._is_compiled) and effects.may_be_regrouped(op),
+            is_regrouped=not (is_forward or self._target.is_compiled)
+            and effects.may_be_regrouped(op),
             orderable=effects.is_orderable(op),
-            is_queued=costs.is_gpu(op.device),
+            is_queued=self._target.on(op).is_gpu,
         )
 
     def _describe_loop(self, op: Merged, is_forward: bool) -> Op:
@@ -232,7 +231,7 @@ class Reading:
             cost=op.seconds,
             scratch=op.chunks.scratch(op.chunks.rows),
             device=self._device(op),
-            is_queued=costs.is_gpu(op.device),
+            is_queued=self._target.on(op).is_gpu,
             chunks=replace(op.chunks, may_repeat=is_free and is_wanted and not is_saved),
         )
 
@@ -240,7 +239,7 @@ class Reading:
         inside = self._inside.get(op, frozenset()) | {op.type}
         real = self.step.shadows.stand_ins.get(op, op)
         reason = recomputable.plan_obstacle(real, inside, op in self.step.early)
-        if self.selection.strategy == "speed" and inside & op_types.PRODUCTS:
+        if self.selection.strategy == "speed" and inside & traits.PRODUCTS:
             reason = reason or 'checkpoints="speed" keeps matrix products and convolutions'
         if verdict is CheckpointPolicy.MUST_RECOMPUTE and self.options.policy:
             if reason:
@@ -297,7 +296,7 @@ class Reading:
             total[self._device(tensor.op)] += self.shapes.bytes(tensor)
         for op, size in self._hidden.items():
             total[self._device(op)] += size
-        self._devices = self._devices or {costs.device_name(""): 0}
+        self._devices = self._devices or {device_name(""): 0}
         return tuple(total[device] for device in self._devices.values())
 
 

@@ -7,8 +7,8 @@ plans hold with Grappler off as well.
 from collections import Counter
 from dataclasses import replace
 
+from .._ops import traits
 from .._planner.problem import Op, Problem
-from .._tensorflow import op_types
 from . import recomputable
 from .constants import firsts
 from .extract import Extraction
@@ -20,10 +20,11 @@ def folded(extraction: Extraction) -> Problem:
     pure = [
         op
         for op in extraction.step.forward
-        if op.type == "Const" or not (op.type in op_types.SOURCES or recomputable.obstacle(op))
+        if op.type in traits.CONSTANTS
+        or not (op.type in traits.SOURCES or recomputable.obstacle(op))
     ]
     for op, first in firsts(pure).items():
-        is_constant = op.type == "Fill" and all(t.op.type == "Const" for t in op.inputs)
+        is_constant = op.type == "Fill" and all(t.op.type in traits.CONSTANTS for t in op.inputs)
         for index in range(len(op.outputs)):
             if (number := extraction.numbers.get((op, index))) is not None:
                 stand_ins[number] = (

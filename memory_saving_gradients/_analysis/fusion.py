@@ -4,20 +4,13 @@ from collections.abc import Callable, Container
 
 import tensorflow as tf
 
-from .._tensorflow import op_types
-from . import costs, recomputable
+from .._ops import traits
+from . import recomputable
 from .shapes import Shapes
 from .step import Step
 
-_PRODUCERS = op_types.ELEMENTWISE - op_types.VIEWS
-_READERS = (
-    _PRODUCERS
-    | op_types.REDUCTIONS
-    | {"BiasAddGrad", "ConcatV2", "LogSoftmax", "Pad", "Slice", "Softmax", "StridedSlice"}
-    | {"AvgPool", "MaxPool", "MaxPoolGrad"}
-)
-# The CPU's compiler repeats none of these.
-_DEAR = op_types.TRANSCENDENTAL | {"Div", "RealDiv", "Rsqrt", "Sqrt"}
+_PRODUCERS = traits.ELEMENTWISE - traits.VIEWS
+_READERS = _PRODUCERS | traits.FUSED_READERS
 # An operand this many times smaller than the result, as a mean is, may stay uncounted.
 _SMALL = 32
 
@@ -25,13 +18,13 @@ _SMALL = 32
 class Fusion:
     def __init__(self, step: Step, shapes: Shapes, stored: Container[tf.Operation]) -> None:
         """`stored` holds the ops that the user has an opinion on."""
-        self._shapes, self._stored = shapes, stored
+        self._shapes, self._stored, self._target = shapes, stored, step.target
         self._ops = {*step.forward, *step.backward}
         self._results = {tensor.op for tensor in step.results}
 
     def source(self, op: tf.Operation, base: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor | None:
         """The one buffer that each reader makes this op's result from, if that is how it goes."""
-        if not self._readers(op) or (op.type in _DEAR and not costs.is_gpu(op.device)):
+        if not self._readers(op) or (op.type in traits.DEAR and not self._target.on(op).is_gpu):
             return None
         size = self._shapes.bytes(op.outputs[0])
         large = {id(b): b for b in map(base, op.inputs) if _SMALL * self._shapes.bytes(b) > size}
@@ -44,7 +37,7 @@ class Fusion:
         """An op with one reader shares its kernel, and hands over nothing through memory."""
         if len(self._readers(op)) != 1:
             return 0.0
-        return costs.overhead(op.device, 1, 2 * self._shapes.bytes(op.outputs[0]))
+        return self._target.on(op).rates.seconds(1, 2 * self._shapes.bytes(op.outputs[0]))
 
     def _readers(self, op: tf.Operation) -> set[tf.Operation]:
         """None unless it can be fused into them all."""
@@ -55,8 +48,8 @@ class Fusion:
             if view in self._results:
                 return set()
             for reader in filter(self._ops.__contains__, view.outputs[0].consumers()):
-                if reader.type in op_types.VIEWS:
+                if reader.type in traits.VIEWS:
                     views.append(reader)
-                elif reader.type not in op_types.SHAPES:
+                elif reader.type not in traits.SHAPES:
                     readers.add(reader)
         return readers if all(reader.type in _READERS for reader in readers) else set()

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from .._tensorflow import op_types
-from .contents import OPAQUE, bodies_of, opaque_in
+from .._ops import traits
+from .contents import bodies_of, opaque_in
 from .recomputable import shape_arithmetic
 from .shapes import Shapes
 from .step import Step
@@ -37,8 +37,8 @@ def find_guesses(step: Step, shapes: Shapes, hidden: Mapping[tf.Operation, int])
     """Only the forward pass is looked at, since a gradient has the size of what it belongs to."""
     own = [op for op in step.forward if op not in step.early]
     large = set(own) - shape_arithmetic(own) if shapes.guessed or shapes.assumed else set()
-    names = {tensor.name for op in large if op.type in op_types.FED for tensor in op.outputs}
-    is_growing = [op for op in own if op.type in OPAQUE and (hidden.get(op) or _stacks(op))]
+    names = {tensor.name for op in large if op.type in traits.FED for tensor in op.outputs}
+    is_growing = [op for op in own if op.type in traits.OPAQUE and (hidden.get(op) or _stacks(op))]
     return Guesses(
         [name for name in shapes.assumed if name in names and not shapes.is_hinted(name)],
         [tensor for tensor in shapes.doubted if tensor.op in large and tensor.consumers()],
@@ -54,7 +54,7 @@ def _stacks(op: tf.Operation) -> bool:
 
 
 def _is_unbounded(op: tf.Operation, shapes: Shapes) -> bool:
-    if op.type in op_types.LOOPS and most_trips(op, shapes) is None:
+    if op.type in traits.LOOPS and most_trips(op, shapes) is None:
         return True
     return any(
         _is_unbounded(inner, shapes.inside(op, body))

@@ -1,33 +1,30 @@
 """Which ops Grappler runs with channels first on a GPU, and the transposes that it puts between."""
 
-from collections.abc import Sequence
-
 import tensorflow as tf
 
-from .._tensorflow import cards, op_types
-from .costs import is_gpu
+from .._ops import traits
+from .._ops.common.images import is_channels_last
 from .shapes import Shapes
+from .step import Step
 
-# They take the layout that their input comes in.
-_FOLLOWING = (op_types.ELEMENTWISE - {"SelectV2"}) | op_types.REDUCTIONS | op_types.PADS
-_FOLLOWING |= {"ConcatV2", "IdentityN", "ReverseV2", "Slice", "Split", "SplitV", "StridedSlice"}
-_FOLLOWING |= {"MirrorPadGrad", "Tile"}
+_DENSE = traits.CONVOLUTIONS & traits.ON_TENSOR_CORES
 
 
 class Layouts:
-    def __init__(self, ops: Sequence[tf.Operation], shapes: Shapes) -> None:
-        """`ops` come after their inputs."""
-        self._shapes = shapes
+    def __init__(self, step: Step, shapes: Shapes) -> None:
+        self._shapes, target = shapes, step.target
         self.turned: set[tf.Operation] = set()
-        leading = {op for op in ops if op.type in op_types.WITH_LAYOUT and is_gpu(op.device)}
+        ops = () if target.is_compiled else (*step.forward, *step.backward)
+        leading = {op for op in ops if op.type in traits.WITH_LAYOUT and target.on(op).is_gpu}
         leading = set(filter(is_channels_last, leading))
-        dtypes = [op.inputs[0].dtype for op in leading if op.type in ("Conv2D", "Conv3D")]
+        dtypes = [op.inputs[0].dtype for op in leading if op.type in _DENSE]
+        halves = [dtype for dtype in dtypes if dtype.size == 2 and target.has_tensor_cores(dtype)]
         # Where half of the convolutions are in half precision, it leaves channels last.
-        if dtypes and 2 * sum(map(has_half_tensor_cores, dtypes)) >= len(dtypes):
+        if dtypes and 2 * len(halves) >= len(dtypes):
             return
         for op in ops if leading else ():
             images = self._images(op)
-            is_led = op.type in _FOLLOWING and any(t.op in self.turned for t in images)
+            is_led = op.type in traits.FOLLOWING_LAYOUT and any(t.op in self.turned for t in images)
             if images and (op in leading or is_led):
                 self.turned.add(op)
 
@@ -37,15 +34,6 @@ class Layouts:
         return sum(map(self._shapes.bytes, others)) if self.turned else 0
 
     def _images(self, op: tf.Operation) -> list[tf.Tensor]:
-        is_filtering = op.type in op_types.CONVOLUTIONS | op_types.INPUT_GRADIENTS
+        is_filtering = op.type in traits.CONVOLUTIONS | traits.INPUT_GRADIENTS
         inputs = [t for at, t in enumerate(op.inputs) if not (is_filtering and at == 1)]
         return [tensor for tensor in inputs if tensor.shape.rank in (4, 5)]
-
-
-def is_channels_last(op: tf.Operation) -> bool:
-    layout = op.get_attr("data_format")
-    return bool(layout.endswith(b"C") or layout == b"CHANNELS_LAST")
-
-
-def has_half_tensor_cores(dtype: tf.DType) -> bool:
-    return dtype.size == 2 and cards.generation() >= ((7, 0) if dtype == tf.float16 else (8, 0))

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
+from .._ops import traits
+from .._tensorflow import graphs
 from ..policies import CheckpointPolicy
 from . import comparisons, effects
 
@@ -16,7 +17,7 @@ TIE = "it compares tensors that may tie, which their copies might not"
 
 SAVED = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 # The bodies of loops and conditionals are regions of their own.
-_NOT_IN_REGIONS = op_types.SOURCES | op_types.LOOPS | op_types.BRANCHES
+_NOT_IN_REGIONS = traits.SOURCES | traits.LOOPS | traits.BRANCHES
 
 
 def obstacle(op: tf.Operation) -> str | None:
@@ -41,7 +42,7 @@ def kind_obstacle(
 
 def plan_obstacle(op: tf.Operation, inside: frozenset[str], is_early: bool) -> str | None:
     """The same for the planner, which copies a call whole, with the op types `inside` it."""
-    if inside & op_types.HIDDEN_EFFECTS:
+    if inside & traits.HIDDEN_EFFECTS:
         return STATEFUL
     reason = obstacle(op)
     # A gradient formula's own choice, such as softmax's pivot, suits any copy that it reads.
@@ -54,7 +55,7 @@ def may_replay(op: tf.Operation, inside: frozenset[str]) -> bool:
     A replay makes both sides of a comparison anew, so only effects and indices must be kept. The
     caller sees to it that variables still hold what they did.
     """
-    harmless = op_types.READS | op_types.CALLS | op_types.LOOPS | op_types.BRANCHES
+    harmless = traits.READS | traits.CALLS | traits.LOOPS | traits.BRANCHES
     if any(map(effects.is_stateful, (inside | {op.type}) - harmless)):
         return False
     is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
@@ -96,7 +97,7 @@ def region_drops(
     noise = _noise(ops)
     saved = {op for op in ops if verdicts.get(op) in SAVED}
     for op in reversed(ops):
-        if op.type in op_types.VIEWS and op in saved and op.inputs[0].op not in verdicts:
+        if op.type in traits.VIEWS and op in saved and op.inputs[0].op not in verdicts:
             saved.add(op.inputs[0].op)
     return frozenset(
         op
@@ -118,8 +119,8 @@ def shape_arithmetic(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     fixed: set[tf.Operation] = set()
     for op in ops:
         if (
-            op.type in op_types.SHAPES
-            or op.type == "Const"
+            op.type in traits.SHAPES
+            or op.type in traits.CONSTANTS
             or (
                 not effects.is_stateful(op.type)
                 and op.inputs

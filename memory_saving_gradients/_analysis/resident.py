@@ -1,14 +1,14 @@
 """What a device holds before a step starts, and so what is left of it for working memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import tensorflow as tf
 
+from .._ops import traits
 from .._options import Options
-from .._tensorflow import cards, graphs, op_types
-from . import costs
+from .._target import device_name
+from .._tensorflow import cards, graphs
 from .constants import held_constants, static_bytes
 from .shapes import Shapes
 from .step import Step, ancestry
@@ -37,8 +37,8 @@ def resident(step: Step, shapes: Shapes, options: Options) -> dict[str, Resident
     captures = graph.captures if graph.building_function else ()
     homes = {inner.op: outer.device for outer, inner in captures}
     devices: dict[str, Resident] = defaultdict(Resident)
-    for op in _sources(graph.get_operations()):
-        tensor, device = op.outputs[0], devices[costs.device_name(homes.get(op) or op.device)]
+    for op in (op for op in graph.get_operations() if op.type in traits.HELD):
+        tensor, device = op.outputs[0], devices[device_name(homes.get(op) or op.device)]
         is_variable = tensor.dtype == tf.resource or graphs.is_reference(tensor.dtype)
         if tensor.dtype == tf.resource:
             size = graphs.bytes_behind(tensor)
@@ -51,14 +51,9 @@ def resident(step: Step, shapes: Shapes, options: Options) -> dict[str, Resident
         else:
             device.state += size
     for tensor in held_constants(step):
-        devices[costs.device_name(tensor.op.device)].inputs += static_bytes(tensor)
+        devices[device_name(tensor.op.device)].inputs += static_bytes(tensor)
     for name, device in devices.items():
         if options.device_memory is not None and device.weights + device.state:
             held = options.owner.held(name) + device.inputs if options.owner else cards.in_use(name)
             device.other = max(held - device.total, 0)
     return dict(devices)
-
-
-def _sources(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    kinds = op_types.SOURCES - {"Const", "HostConst", "PlaceholderWithDefault", "ReadVariableOp"}
-    return [op for op in ops if op.type in kinds]

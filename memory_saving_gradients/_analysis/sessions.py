@@ -5,14 +5,13 @@ from typing import Generic, TypeVar
 
 import tensorflow as tf
 
-from .._tensorflow import control_flow, graphs, op_types
+from .._ops import traits
+from .._tensorflow import control_flow, graphs
 
 T = TypeVar("T")
 
 # A predicate's op and output, and the branch taken.
 Conditions = frozenset[tuple[tf.Operation, int, int]]
-
-_VARIABLES = ("ReadVariableOp", "VarHandleOp", "Variable", "VariableV2")
 
 
 class _Flow(Generic[T]):
@@ -34,15 +33,15 @@ class _Flow(Generic[T]):
 
 def waited_for(op: tf.Operation) -> list[tf.Operation]:
     """Its parents, without cycles: what a v1 loop's back edges bring, its exits wait for."""
-    found = [p for p in _parents(op) if not p.type.endswith("NextIteration")]
-    if op.type not in ("Exit", "RefExit"):
+    found = [p for p in _parents(op) if p.type not in traits.V1_BACK_EDGES]
+    if op.type not in traits.V1_EXITS:
         return found
     # Depth counts the loops inside this one that the walk has entered from their ends.
     seen, pending = {op}, [(op, 0)]
     for inner, depth in pending:
         for parent in (parent for parent in _parents(inner) if parent not in seen):
             seen.add(parent)
-            is_entry, is_exit = parent.type in ("Enter", "RefEnter"), parent.type.endswith("Exit")
+            is_entry, is_exit = parent.type in traits.V1_ENTRIES, parent.type in traits.V1_EXITS
             if is_entry and not depth:
                 found.append(parent)
             else:
@@ -68,13 +67,13 @@ def may_be_dead(op: tf.Operation) -> bool:
 
 def _conditions(op: tf.Operation, known: dict[tf.Operation, Conditions]) -> Conditions:
     edges = [known[t.op] | _branch(t) for t in op.inputs if t.op in known]
-    if op.type.endswith("Merge"):
+    if op.type in traits.V1_MERGES:
         return frozenset.intersection(*edges) if edges else frozenset()
     return frozenset().union(*edges, *(known.get(parent, ()) for parent in op.control_inputs))
 
 
 def _branch(tensor: tf.Tensor) -> Conditions:
-    if tensor.op.type not in ("Switch", "RefSwitch"):
+    if tensor.op.type not in traits.V1_SWITCHES:
         return frozenset()
     predicate = tensor.op.inputs[1]
     while predicate.op.type == "Identity":
@@ -110,9 +109,9 @@ class Demands:
         demands = 0
         for parent in waited_for(op):
             demands |= known[parent]
-        is_fed = op.type in ("Placeholder", "PlaceholderV2")
-        is_effect = self._is_stateful(op.type) and op.type not in op_types.V1_CONTROL_FLOW
-        if is_fed or (is_effect and op.type not in _VARIABLES):
+        is_fed = op.type in traits.PLACEHOLDERS
+        is_effect = self._is_stateful(op.type) and op.type not in traits.V1_CONTROL_FLOW
+        if is_fed or (is_effect and op.type not in traits.VARIABLES):
             self._count += 1
             demands |= 1 << self._count
         return demands

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._tensorflow import graphs, op_types
-from . import contents, data_sizes, effects
+from .._ops import record_of, traits
+from .._ops.common.readings import Shape
+from .._tensorflow import graphs
+from . import contents, effects
 from .spacing import Spacing
 from .step import Shadows, Step, inputs_first
-
-Shape = tuple[int, ...]
 
 # Keras's default batch, and a common sequence length.
 _ASSUMED_BATCH = 32
@@ -23,7 +23,7 @@ _AMPLE_BYTES = 2**30
 _SHARE_OF_ROOM = 1 / 8
 # Few kernels take more.
 _HIGHEST_RANK = 8
-_NOT_REPLAYED = contents.OPAQUE | op_types.V1_CONTROL_FLOW
+_NOT_REPLAYED = traits.OPAQUE | traits.V1_CONTROL_FLOW
 
 
 def resolve_hints(graph: tf.Graph, hints: Sequence[tuple[Any, Shape]]) -> dict[str, Shape]:
@@ -87,7 +87,7 @@ def assumed_shapes(
         return shapes
     tensors = [t for op in forward for t in op.outputs]
     growing = sum(shapes.bytes(t) for t in tensors if not t.shape.is_fully_defined())
-    weights = sum(shapes.bytes(t) for t in tensors if t.op.type in op_types.SOURCES)
+    weights = sum(shapes.bytes(t) for t in tensors if t.op.type in traits.SOURCES)
     ample = min(max(_AMPLE_BYTES, 64 * weights), room * _SHARE_OF_ROOM)
     doublings = math.log2(ample / max(growing, 1))
     batch = _ASSUMED_BATCH << min(max(int(doublings), 0), 8)
@@ -152,7 +152,7 @@ class Shapes:
     def inside(self, op: tf.Operation, body: tf.Graph) -> "Shapes":
         """Those of a loop's body, a branch or a called function."""
         if (op, body) not in self._inner:
-            outer = op.inputs[1:] if op.type in op_types.BRANCHES else op.inputs
+            outer = op.inputs[1:] if op.type in traits.BRANCHES else op.inputs
             hints = {
                 inner.name: self.of(tensor)
                 for inner, tensor in zip(body.inputs, outer, strict=False)
@@ -166,7 +166,7 @@ class Shapes:
             values = {
                 inner.name: self.value(tensor)
                 for inner, tensor in zip(body.inputs, outer, strict=False)
-                if op.type not in op_types.LOOPS
+                if op.type not in traits.LOOPS
                 and tensor.dtype.is_integer
                 and tensor.shape.is_fully_defined()
                 and _may_hold_sizes(inner.op, [tensor.shape])
@@ -184,7 +184,7 @@ class Shapes:
     def opaque_ops(self, ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, "Shapes"]]:
         """The same for loops, branches and calls. One comes as often as its function is called."""
         for op in ops:
-            if (real := self._shadows.stand_ins.get(op, op)).type in contents.OPAQUE:
+            if (real := self._shadows.stand_ins.get(op, op)).type in traits.OPAQUE:
                 yield real, self if real is op else self.real_tensor(op.inputs[0])[1]
 
     def is_hinted(self, name: str) -> bool:
@@ -239,7 +239,7 @@ class Shapes:
             self._lengths[op, 0] = (*self.of(op.inputs[0]), ASSUMED_LENGTH)[0]
         elif op.type == "TensorListReserve":
             self._lengths[op, 0] = int(self.value(op.inputs[1]) or ASSUMED_LENGTH)
-        elif op.type == "Identity" or op.type in op_types.LOOPS:
+        elif op.type == "Identity" or op.type in traits.LOOPS:
             for index, tensor in enumerate(op.inputs):
                 if (tensor.op, tensor.value_index) in self._lengths:
                     self._lengths[op, index] = self._lengths[tensor.op, tensor.value_index]
@@ -261,18 +261,19 @@ class Shapes:
         # Data enters a step through placeholders, iterators, queues and optionals, which
         # tf.distribute unpacks in a cond.
         is_entry = not any(effects.is_data(t.dtype) for t in op.inputs)
-        if is_entry or hint is not None or (op.type in op_types.BRANCHES and not self.assumed):
+        if is_entry or hint is not None or (op.type in traits.BRANCHES and not self.assumed):
             self.assumed[tensor.name] = shape
         else:
             self.guessed.add(op)
-            self.doubted += [] if op.type.startswith("FusedBatchNorm") else [tensor]
+            self.doubted += [] if op.type in traits.NORMALISATIONS else [tensor]
         return shape
 
     def _largest(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
         """Of a size that depends on the data, or that comes out of a branch or a call."""
         op = tensor.op
-        if op.type not in op_types.BRANCHES | op_types.CALLS:
-            if (most := data_sizes.bound(tensor, partial, self.of)) is not None:
+        if op.type not in traits.BRANCHES | traits.CALLS:
+            bound = record_of(op).bound
+            if (most := bound(tensor, partial, self) if bound else None) is not None:
                 self.guessed.add(op)
                 self.bounded.add(op)
             return most
@@ -328,11 +329,9 @@ class Shapes:
     def _follow(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
         """The shapes that come out of handles and lists, and so cannot be inferred by a replay."""
         op = tensor.op
-        if op.type == "ResourceGather" and partial.rank and not op.get_attr("batch_dims"):
-            ids = self.of(op.inputs[1])
-            rows = partial[len(ids) :]
-            return (*ids, *rows) if rows.is_fully_defined() else None
-        if op.type in op_types.LOOPS:
+        if rule := record_of(op).through_handles:
+            return rule(tensor, partial, self)
+        if op.type in traits.LOOPS:
             if partial.is_compatible_with(start := self.of(op.inputs[tensor.value_index])):
                 (body,) = contents.bodies_of(op)
                 is_growing = self.inside(op, body).of(body.outputs[tensor.value_index]) > start
@@ -342,12 +341,6 @@ class Shapes:
             items = op.inputs[0]
             length = partial[0] or self._lengths.get((items.op, items.value_index), ASSUMED_LENGTH)
             return (length, *(self.batch if size is None else size for size in partial[1:]))
-        elif op.type.startswith("CudnnRNN") and tensor.value_index == 3:
-            # A state is layers x batch x units, or has the batch first if the input does.
-            is_time_major = op.type != "CudnnRNNV3" or op.get_attr("time_major")
-            state = self.of(op.inputs[1])
-            layers = state[:1] if is_time_major else state[1:2]
-            return (*self.of(op.inputs[0])[:2], *layers, *state[2:], _reserved(op))
         return None
 
     def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
@@ -355,10 +348,11 @@ class Shapes:
         real, there = self.real_tensor(tensor)
         if real is not tensor and partial.is_compatible_with(there.of(real)):
             return there.of(real)
-        op, likely = tensor.op, data_sizes.likely(tensor, partial, self.of)
+        op, guess = tensor.op, record_of(tensor.op).likely
+        likely = guess(tensor, partial, self) if guess else None
         if likely is not None and partial.is_compatible_with(likely):
             return likely
-        if op.type.startswith("FusedBatchNorm") and partial.rank is None:
+        if op.type in traits.NORMALISATIONS and partial.rank is None:
             return ()  # cuDNN's reserve space, which only its fused activations use.
         inputs = [self.of(t) for t in op.inputs if not t.shape.is_fully_defined()]
         inputs.sort(key=math.prod, reverse=True)
@@ -372,15 +366,6 @@ class Shapes:
             size if size is not None else like[axis] if axis < len(like) else ASSUMED_LENGTH
             for axis, size in enumerate(partial.as_list())
         )
-
-
-def _reserved(op: tf.Operation) -> int:
-    """How many states' worth cuDNN's recurrent kernel keeps of each step, for its gradient.
-
-    Its manual gives a function for this and no formula. So this counts what the manual's equations
-    need: each gate, and the states. It has not been measured.
-    """
-    return {b"lstm": 6, b"gru": 5}.get(op.get_attr("rnn_mode"), 2)
 
 
 def _may_hold_sizes(op: tf.Operation, shapes: Sequence[tf.TensorShape]) -> bool:

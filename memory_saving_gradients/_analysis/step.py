@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import networkx as nx
 import tensorflow as tf
 
+from .._ops import traits
 from .._planner.problem import Chunks
-from .._tensorflow import graphs, op_types
+from .._target import Target
+from .._tensorflow import graphs
 from . import effects
 from .sessions import waited_for
 
@@ -111,6 +114,10 @@ class Step:
     first_new: int
     sizers: frozenset[tf.Operation] = frozenset()
     """The ops that take a shape which will be worked out instead."""
+
+    @cached_property
+    def target(self) -> Target:
+        return Target.of(self.graph)
 
     @property
     def results(self) -> Sequence[tf.Tensor]:
@@ -236,7 +243,7 @@ def find_step(call: GradientCall, surroundings: Surroundings | None = None) -> S
         return [due[parent] for parent in dag.pred[index] if parent in due]
 
     for index, op in enumerate(ops):
-        if index in backward or op.type in op_types.SOURCES | op_types.SHAPES:
+        if index in backward or op.type in traits.SOURCES | traits.SHAPES:
             continue
         if index < new:
             due[index] = last_use.get(index, index)

@@ -2,31 +2,23 @@
 
 import math
 import operator
-from collections.abc import Callable
 from itertools import permutations
 from typing import Any
 
 import tensorflow as tf
 
-from .._tensorflow import functions, op_types
+from .._ops import record_of, traits
+from .._tensorflow import functions
 from .contents import bodies_of, is_invariant, opaque_in, passed_on
 from .shapes import ASSUMED_LENGTH, Shapes
 from .spacing import IN_SEGMENT, OVER_SEGMENTS, SPACING, Spacing, marked
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("Add", "AddV2"), operator.add),
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "FloorDiv": lambda a, b: a // b if b else None,
-    "Maximum": max,
-    "Minimum": min,
-}
 # Each as `low < high` or `low <= high`: whether its operands are swapped, and whether it is `<=`.
-_ORDERS = {
-    "Less": (False, False),
-    "LessEqual": (False, True),
-    "Greater": (True, False),
-    "GreaterEqual": (True, True),
+_ORDERS: dict[object, tuple[bool, bool]] = {
+    operator.lt: (False, False),
+    operator.le: (False, True),
+    operator.gt: (True, False),
+    operator.ge: (True, True),
 }
 
 
@@ -37,7 +29,7 @@ def most_trips(loop: tf.Operation, shapes: Shapes) -> int | None:
 
 
 def trips(op: tf.Operation, shapes: Shapes) -> int:
-    if op.type not in op_types.LOOPS:
+    if op.type not in traits.LOOPS:
         return 1
     # A replay's loops prove nothing by their conditions. Their lengths follow from its spacing.
     for attribute, turns in (OVER_SEGMENTS, Spacing.kept), (IN_SEGMENT, Spacing.longest):
@@ -76,11 +68,11 @@ class _Loop:
         op = passed_on(flag).op
         if op.type in ("LogicalAnd", "LogicalOr"):
             return (min if op.type == "LogicalAnd" else max)(map(self._while_true, op.inputs))
-        if op.type == "Squeeze" or (op.type in op_types.BRANCHES and _is_and(passed_on(flag))):
+        if op.type == "Squeeze" or (op.type in traits.BRANCHES and _is_and(passed_on(flag))):
             return self._while_true(op.inputs[0])
-        if op.type not in _ORDERS:
+        if (order := record_of(op).on_numbers) not in _ORDERS:
             return 0 if self._line(flag) == (False, 0) else math.inf
-        is_swapped, may_equal = _ORDERS[op.type]
+        is_swapped, may_equal = _ORDERS[order]
         low, high = map(self._line, op.inputs[:: -1 if is_swapped else 1])
         if low is None or high is None:
             return math.inf
@@ -98,9 +90,9 @@ class _Loop:
         if (index := self._places.get(tensor.op)) is None:
             return None
         start, step = self._start(index), passed_on(self._body.outputs[index]).op
-        if start is None or step.type not in ("Add", "AddV2", "Sub"):
+        if start is None or step.type not in traits.ADDING:
             return None
-        sign = -1 if step.type == "Sub" else 1
+        sign = -1 if record_of(step).on_numbers is operator.sub else 1
         for own, other in [step.inputs] if sign < 0 else permutations(step.inputs):
             if passed_on(own) is self._body.inputs[index] and (stride := self._fixed(other)):
                 return start, sign * stride
@@ -111,9 +103,9 @@ class _Loop:
         op = passed_on(tensor).op
         if (index := self._places.get(op)) is not None:
             return self._start(index) if is_invariant(self._body, index) else None
-        if op.type in _ARITHMETIC:
+        if (formula := record_of(op).on_numbers) and formula not in _ORDERS:
             operands = list(map(self._fixed, op.inputs))
-            return None if None in operands else _ARITHMETIC[op.type](*operands)
+            return None if None in operands else formula(*operands)
         if op.type == "Cast" and op.inputs[0].dtype.is_integer:
             return self._fixed(op.inputs[0])
         return _number(tf.get_static_value(tensor)) if tensor.shape.rank == 0 else None
@@ -121,7 +113,7 @@ class _Loop:
     def _start(self, index: int) -> Any:
         tensor = self._loop.inputs[index]
         # A gradient's loop counts up to the forward loop's own counter.
-        if tensor.op.type in op_types.LOOPS and not tensor.value_index:
+        if tensor.op.type in traits.LOOPS and not tensor.value_index:
             return most_trips(tensor.op, self._shapes)
         return _number(self._shapes.value(tensor)) if tensor.shape.rank in (0, None) else None
 

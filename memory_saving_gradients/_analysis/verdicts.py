@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from .._mistakes import UsageError
-from .._tensorflow import op_types
+from .._ops import traits
 from ..policies import CheckpointPolicy, Policy, _ask, _label, _unmatched
 from . import recomputable
 from .recomputable import shape_arithmetic
@@ -23,7 +23,7 @@ def ask_policy(
     # Constants, variables and arithmetic on shapes are not activations. A policy that says
     # "recompute all the rest" does not mean them.
     fixed = shape_arithmetic(ops)
-    asked = [op for op in ops if op not in fixed and op.type not in op_types.SOURCES and op.outputs]
+    asked = [op for op in ops if op not in fixed and op.type not in traits.SOURCES and op.outputs]
     warn_unmatched(policy, asked, warn)
     verdicts = {op: verdict for op in asked if (verdict := _ask(policy, op))}
     for op, verdict in verdicts.items():

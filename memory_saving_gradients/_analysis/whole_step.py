@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from .._tensorflow import op_types
+from .._ops import traits
 from .._tensorflow.functions import Made
 from . import effects
 from .buffers import key
@@ -78,15 +78,15 @@ def phases(grouped: Sequence[Sequence[GradientCall]]) -> list[Phase]:
         rest = [op for op in live if op in own and op not in needs[index]]
         found.append(Phase(group, Surroundings(rest, frozenset(done), results, tuple(lasting))))
         done |= own
-        lasting += [t for t in results if t.op.type not in op_types.SOURCES]
+        lasting += [t for t in results if t.op.type not in traits.SOURCES]
     return found
 
 
 def _is_large(op: tf.Operation) -> bool:
-    return op.type not in op_types.SOURCES and any(
+    return op.type not in traits.SOURCES and any(
         effects.is_differentiable(tensor)
         and (tensor.shape.num_elements() or _SHARED_ELEMENTS) >= _SHARED_ELEMENTS
-        and effects.viewed(tensor).op.type not in op_types.SOURCES
+        and effects.viewed(tensor).op.type not in traits.SOURCES
         for tensor in op.outputs
     )
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._analysis import costs
 from .._analysis.contents import callees
 from .._analysis.step import ancestry
 from .._options import (
@@ -25,6 +24,7 @@ from .._pipeline.planning import plans_of
 from .._pipeline.stages import differentiate
 from .._report.plan import Plan, details_of, remember
 from .._report.units import format_bytes
+from .._target import device_name
 from .._tensorflow import autograph, functions, runtime
 from .._tensorflow.keras_classes import is_keras
 from .._tensorflow.keras_metrics import named_metrics
@@ -66,7 +66,7 @@ def largest_batch(
     >>> msg.largest_batch(loss_fn, (x,), device_memory="1GiB") > 100_000
     True
     """
-    device = costs.device_name("")
+    device = device_name("")
     total = device_total(parse_device_memory(device_memory), device)
     options = parse_options(checkpoints, memory_budget, policy, shape_hints, None, chunking)
     is_model = is_keras(loss_fn, "Model") and getattr(loss_fn, "optimizer", None) is not None

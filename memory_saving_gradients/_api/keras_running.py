@@ -11,7 +11,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._analysis import costs
 from .._analysis.constants import static_bytes
 from .._mistakes import UsageError
 from .._options import Options, Owner
@@ -20,6 +19,7 @@ from .._pipeline.compiler import limit_of
 from .._pipeline.forward_step import steps_in_turn
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
+from .._target import device_name
 from .._tensorflow import cards, keras_classes, keras_data, seeds
 from .._transforms.streams import Streams
 from .batches import Seen, leaves, look_at
@@ -164,9 +164,9 @@ class Runner:
             bucket.plan, bucket.steps, bucket.measured = plan, 0, 0
 
         if options and options.device_memory is not None:
-            device = costs.device_name(tf.no_op().device if tf.inside_function() else "")
+            device = device_name(tf.no_op().device if tf.inside_function() else "")
             fed = [t for t in leaves(run.batches) if isinstance(t, tf.Tensor)]
-            here = sum(static_bytes(t) for t in fed if costs.device_name(t.device) == device)
+            here = sum(static_bytes(t) for t in fed if device_name(t.device) == device)
             here //= steps  # A plan counts one batch of an execution.
             run.others.setdefault(
                 device, max(cards.in_use(device) - self._own_bytes(device) - here, 0)
@@ -180,7 +180,7 @@ class Runner:
     def _own_bytes(self, device: str) -> int:
         """Of the model's variables and its optimizer's. A step of evaluation touches only some."""
         variables = keras_classes.variables_of(self._model)
-        return sum(static_bytes(v) for v in variables if costs.device_name(v.device) == device)
+        return sum(static_bytes(v) for v in variables if device_name(v.device) == device)
 
     def _step(self, seen: Seen) -> Any:
         fed, options = sizes_of(seen.batches or ()), self._source()

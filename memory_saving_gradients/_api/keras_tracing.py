@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from .._options import Checked, Options
 from .._pipeline.forward_step import plan_when_traced
-from .._tensorflow import autograph, control_flow, functions, graphs, keras_classes
+from .._target import Target
+from .._tensorflow import autograph, functions, graphs, keras_classes
 from .._tensorflow.keras_metrics import named_metrics
 from .._transforms.inline import inlining_calls
 from . import switch
@@ -84,7 +85,7 @@ class Tracer:
         if not (run and run.streams and functions.will_finish(graph)):
             return
         shared: list[bool] = graphs.attached(graph, "shares draws", list)
-        if not (shared or control_flow.compiled_by_xla(graph)):
+        if not (shared or Target.of(graph).is_compiled):
             shared.append(True)
             replica = tf.distribute.get_replica_context() if is_nested else None
             depth = len(functions.graphs_around(graph))

@@ -11,14 +11,15 @@ from .._options import Checked, Options
 from .._pipeline.compiler import check_with_compiler
 from .._pipeline.planning import plans_of
 from .._report.plan import Plan
-from .._tensorflow import control_flow, formulas, runtime
+from .._target import Target
+from .._tensorflow import formulas, runtime
 
 
 def needs_rehearsal() -> bool:
     """Whether the step now being traced is compiled, and can be compiled by itself."""
     return (
         tf.inside_function()
-        and control_flow.compiled_by_xla(tf.compat.v1.get_default_graph())
+        and Target.current().is_compiled
         and tf.compat.v1.executing_eagerly_outside_functions()
         and tf.distribute.get_strategy().num_replicas_in_sync == 1
     )

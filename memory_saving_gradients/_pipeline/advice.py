@@ -9,9 +9,9 @@ from .._analysis.checkpoints import Selection
 from .._analysis.extract import Extraction, Reading
 from .._analysis.step import Merged
 from .._mistakes import UsageError
+from .._ops import traits
 from .._planner import search
 from .._report.units import format_bytes
-from .._tensorflow import op_types
 from .._transforms.chunks.offers import least_bytes, why_off
 from .._transforms.loops.closed import why_closed
 from ..policies import _label
@@ -60,7 +60,7 @@ def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | No
     elif limit and slow:
         advice.warnings.append(f"{limit.asked} is met by a plan that{slow}")
     problem = choice.offer.problem
-    if limit and peak <= limit.bytes and not (choice.has_room or problem.is_serial):
+    if limit and peak <= limit.bytes and not (choice.has_room or reading.step.target.is_compiled):
         advice.notes += [_NEAR_FLOOR] * problem.is_rounded
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
@@ -101,9 +101,9 @@ def _why_whole(reading: Reading, chooser: Chooser, choice: Choice) -> list[str]:
     extraction, size = choice.change.extraction, reading.shapes.bytes
     least = max(choice.schedule.peak / _NOTABLE, least_bytes(extraction))
     step, refusals = extraction.step, chooser.chunking.refusals if chooser.chunking else {}
-    ops = (op for op in (*step.forward, *step.backward) if op.type not in op_types.SOURCES)
+    ops = (op for op in (*step.forward, *step.backward) if op.type not in traits.SOURCES)
     large = [t for op in ops for t in op.outputs if size(t) >= least]
-    large = [t for t in large if effects.viewed(t).op.type not in op_types.SOURCES]
+    large = [t for t in large if effects.viewed(t).op.type not in traits.SOURCES]
     exits = {key(t) for op in extraction.ops if isinstance(op, Merged) for t in op.outputs}
     if not (large := [tensor for tensor in large if key(tensor) not in exits]):
         return []
@@ -173,7 +173,7 @@ def _report_floor(
     ways = ways_out(limit, batch_of(reading.plain), bool(binding), result_bytes(reading.plain))
     if is_unsure := reading.guesses.depend_on_data:
         message += " Some sizes depend on the data, so the step may need less."
-    if fused := next((op for op in reading.step.forward if op.type.startswith("CudnnRNN")), None):
+    if fused := next((op for op in reading.step.forward if op.type in traits.RECURRENT), None):
         ways += f" Or give the layer of {fused.name!r} use_cudnn=False, so that it can save."
     advice.is_below_floor = True
     # An estimate of a kernel's own memory is too rough to refuse a step by.
@@ -213,7 +213,7 @@ def result_bytes(extraction: Extraction) -> int:
 
 def batch_of(extraction: Extraction) -> int:
     """The first size of the step's largest input, or 0 if it has none."""
-    ops = (op for op in extraction.step.forward if op.type in op_types.FED)
+    ops = (op for op in extraction.step.forward if op.type in traits.FED)
     fed = [tensor for op in ops for tensor in op.outputs if effects.is_data(tensor.dtype)]
     largest = max(fed, key=extraction.shapes.bytes, default=None)
     return 0 if largest is None else (*extraction.shapes.of(largest), 0)[0]

@@ -10,12 +10,12 @@ from .._analysis import effects
 from .._analysis.extract import Reading, spared_bytes
 from .._analysis.folding import folded
 from .._analysis.step import Merged
+from .._ops import traits
 from .._planner import ordering, search
 from .._planner.menu import Candidate, Item, Menu, Offer
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace, simulate
 from .._report import progress
-from .._tensorflow import op_types
 from .._transforms.change import Change
 from .._transforms.chunks.offers import Chunking, least_bytes, why_off
 from .._transforms.edits import Edits
@@ -74,7 +74,7 @@ class Chooser:
         is_large = max(plain.problem.sizes, default=0) >= least_bytes(plain)
         self._may_chunk = may_chunk and is_large and not why_off(reading)
         self._is_forced = bool(plain.problem.least.any())
-        self.has_lists = any(op.type in op_types.LOOPS and n for op, n in plain.hidden.items())
+        self.has_lists = any(op.type in traits.LOOPS and n for op, n in plain.hidden.items())
         self.plain = Choice(openings.offer([]), unordered(openings.offer([])), is_ordered=False)
         self.stock_peak = self.plain.schedule.peak + spared_bytes(plain)
         self.step_seconds = sum(op.cost for op in plain.problem.ops)
@@ -100,7 +100,7 @@ class Chooser:
     def need(self, limit: Limit, candidate: Candidate[Change]) -> float:
         problem = candidate.offer.problem
         spread = candidate.spread * problem.rounds_each_block
-        chunk = 0 if problem.is_serial else candidate.largest_chunk
+        chunk = 0 if self._reading.step.target.is_compiled else candidate.largest_chunk
         return limit.need(candidate.peak, spread, self.has_lists, chunk)
 
     def least_limit(self, limit: Limit, seconds: float) -> float:

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from .._analysis import contents, costs
+from .._analysis import contents
 from .._analysis.buffers import key
 from .._analysis.extract import TOO_SMALL, Extraction, Reading, spared_bytes
 from .._analysis.resident import Resident
 from .._analysis.shapes import ASSUMED_LENGTH
 from .._analysis.step import Step, ancestry
 from .._analysis.trips import most_trips
-from .._analysis.xla import needs_data_gates
+from .._ops import traits
 from .._options import Options
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
@@ -22,7 +22,8 @@ from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
 from .._report.text import shortened
 from .._report.units import format_bytes
-from .._tensorflow import cards, graphs, op_types
+from .._target import device_name
+from .._tensorflow import cards, graphs
 from .._transforms.change import Change
 from .._transforms.loops.closed import is_open, why_closed
 from .advice import Advice, batch_of, result_bytes
@@ -72,7 +73,7 @@ def describe(
         work=reading.options.owner.work if reading.options.owner else "training",
         guessed=tuple(reading.guesses.names),
         is_bounded=reading.guesses.is_bounded,
-        is_compiled=problem.is_serial,
+        is_compiled=reading.step.target.is_compiled,
         is_checked=bool(reading.options.checked and reading.options.checked.peak),
         is_at_floor=not choice.has_room,
         is_below_floor=advice.is_below_floor,
@@ -149,7 +150,7 @@ def _at_peak(
     alive += [
         TensorInfo(op.name, (size,), "uint8", size, "activation")
         for op, size in extraction.hidden.items()
-        if size and costs.device_name(op.device) == extraction.devices[device]
+        if size and device_name(op.device) == extraction.devices[device]
     ]
     op = trace.ticks[tick]
     if scratch := problem.ops[op].scratch:
@@ -175,7 +176,7 @@ def _caveats(change: Change, trace: Trace) -> list[str]:
     held = Counter(extraction.hidden)
     for tensor in trace.kept.tolist():
         op = extraction.tensors[tensor].op
-        if (op := shadows.stand_ins.get(op, op)) in held and op.type in op_types.CALLS:
+        if (op := shadows.stand_ins.get(op, op)) in held and op.type in traits.CALLS:
             held[op] += extraction.problem.sizes[tensor]
     if opened := [op for op in held if is_open(change, op)]:
         notes.append(f"Replayed for their gradients: {_some(opened, held)}.")
@@ -185,13 +186,13 @@ def _caveats(change: Change, trace: Trace) -> list[str]:
             f"{why_closed(change, closed[0])}."
         )
     opaque = extraction.shapes.opaque_ops(extraction.step.forward)
-    loops = ((op, shapes) for op, shapes in opaque if held[op] and op.type in op_types.LOOPS)
+    loops = ((op, shapes) for op, shapes in opaque if held[op] and op.type in traits.LOOPS)
     if loop := next((op for op, shapes in loops if most_trips(op, shapes) is None), None):
         notes.append(
             f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
             " Give it maximum_iterations."
         )
-    calls = {*shadows.calls.values(), *(op for op in held if op.type in op_types.CALLS)}
+    calls = {*shadows.calls.values(), *(op for op in held if op.type in traits.CALLS)}
     called = (body for call in calls for body in contents.bodies_of(call))
     if marks := sum(len(contents.marked_ops(body)) for body in called):
         notes.append(f"Marks inside a nested function were not used: {marks}.")
@@ -203,11 +204,11 @@ def _caveats(change: Change, trace: Trace) -> list[str]:
 def _on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
         return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
-    if needs_data_gates(step.graph):
+    if step.target.may_be_compiled:
         unchecked = " The limit was not checked with its compiler." * options.has_limit
         return [f"XLA fuses and orders ops itself, so these peaks are only a guide.{unchecked}"]
     uses_cudnn = any(
-        op.type in op_types.CONVOLUTIONS and costs.is_gpu(op.device) for op in step.forward
+        op.type in traits.CONVOLUTIONS and step.target.on(op).is_gpu for op in step.forward
     )
     if uses_cudnn and cards.cudnn_workspace_limit() is None:
         return [

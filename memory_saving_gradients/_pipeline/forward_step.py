@@ -9,12 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._analysis import contents, costs, whole_step
+from .._analysis import contents, whole_step
 from .._analysis.checkpoints import Selection
 from .._analysis.shapes import Shape, Shapes, assumed_shapes, resolve_hints
 from .._analysis.step import Shadows, Step, Surroundings, descendants, parents_first
+from .._ops import traits
 from .._options import Options
-from .._tensorflow import concrete, control_flow, functions, graphs, op_types
+from .._target import Target, device_name
+from .._tensorflow import concrete, control_flow, functions, graphs
 from .._transforms.edits import Edits
 from .._transforms.fallback import surviving
 from .._transforms.gates import end_of
@@ -31,9 +33,9 @@ def plan_when_traced(options: Options) -> None:
     hints.update(resolve_hints(graph, options.shape_hints))
     devices: list[str] = graphs.attached(graph, "steps", list)
     if not devices:
-        state = functions.new_variables(graph), control_flow.compiled_by_xla(graph)
+        state = functions.new_variables(graph), Target.of(graph).is_compiled
         functions.when_traced(graph, partial(_finish, graph, devices, hints, options, *state))
-    devices.append(costs.device_name(tf.no_op().device))
+    devices.append(device_name(tf.no_op().device))
 
 
 def _finish(
@@ -58,7 +60,7 @@ def _finish(
             options.owner.gathered if options.owner and len(devices) == len({*devices}) else 0
         )
         if len(own := sorted(set(devices))) > 1:
-            parts = [[op for op in ops if costs.device_name(op.device) == d] for d in own]
+            parts = [[op for op in ops if device_name(op.device) == d] for d in own]
         tasks = [_task(part, live, shapes, options, gathered) for part in parts if part]
         conclude(carry_out(tasks, Edits()) if tasks else [])
 
@@ -110,7 +112,7 @@ def _task(
         tensor
         for op in ops
         for tensor in op.outputs
-        if op.type not in op_types.SOURCES
+        if op.type not in traits.SOURCES
         and any(reader in live and reader not in own for reader in tensor.consumers())
     ]
     around = Surroundings(ops, frozenset(live) - own, results, results * gathered)

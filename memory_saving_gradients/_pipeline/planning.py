@@ -73,7 +73,7 @@ def decide(
     chooser = Chooser(reading, openings, may_chunk and not is_simple, taken)
     held, plain = resident(task.step, task.shapes, _sized(task)), reading.plain
     limit = tightest_limit(
-        task.every, chooser.stock_peak, held, plain.devices, plain.problem.is_serial
+        task.every, chooser.stock_peak, held, plain.devices, task.step.target.is_compiled
     )
     edits.include(chooser.edits)
     choice = chooser.choose(limit)
@@ -86,7 +86,7 @@ def decide(
 
     def open_loops() -> None:
         peak, opened = choice.schedule.peak, choice.change.openings
-        if opened or (limit and not task.options.is_plain and task.step.graph.building_function):
+        if opened or (limit and not task.options.is_plain and not task.step.target.is_session):
             spare = (limit.bytes - peak) / 2 if limit else _OVERLAP * peak
             pace_loops([*task.step.forward, *task.step.backward], task.shapes, spare)
         openings.carry_out(opened)

@@ -13,7 +13,8 @@ from .._analysis.shapes import resolve_hints
 from .._analysis.step import GradientCall, tensors_in
 from .._options import Options
 from .._report import progress
-from .._tensorflow import autograph, control_flow, formulas, graphs
+from .._target import Target
+from .._tensorflow import autograph, formulas, graphs
 from .._transforms.calls import opened_calls
 from .._transforms.edits import watch_taped_gradients
 from .._transforms.fallback import surviving
@@ -80,7 +81,7 @@ def differentiate(
     with contextlib.ExitStack() as stack, surviving(graph), progress.showing():
         drop_unwanted(graph.get_operations()[count:], tensors_in(gradients, graph))
         stack.enter_context(opened_calls(call))
-        is_compiled = control_flow.compiled_by_xla(graph)
+        is_compiled = Target.of(graph).is_compiled
         take(Call(call, selection.of(call.checkpoints), hints, options, is_compiled))
     return call.gradients
 

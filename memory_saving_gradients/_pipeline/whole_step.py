@@ -14,12 +14,12 @@ from .._analysis.extract import Reading
 from .._analysis.resident import resident
 from .._analysis.shapes import Shape, infer_shapes
 from .._analysis.step import GradientCall, Step, ancestry, find_step
-from .._analysis.xla import needs_data_gates
 from .._options import Options
 from .._planner import search
 from .._report import progress
 from .._report.plan import Plan, promise
 from .._report.units import format_bytes
+from .._target import Target
 from .._tensorflow import control_flow, differentiation, functions, graphs
 from .._transforms import phases
 from .._transforms.edits import Edits, watch_derivatives
@@ -132,7 +132,9 @@ def rewrite_inner_calls(graph: tf.Graph, targets: Sequence[tf.Tensor]) -> None:
 
 def _is_apart(calls: Sequence[Call]) -> bool:
     """XLA takes no order of phases from us, and replicas must not wait for each other."""
-    is_unordered = needs_data_gates(calls[0].call.graph) and (calls[1:] or not calls[0].is_compiled)
+    is_unordered = Target.of(calls[0].call.graph).may_be_compiled and (
+        calls[1:] or not calls[0].is_compiled
+    )
     return bool(is_unordered) or any(call.is_replicated for call in calls)
 
 
@@ -178,7 +180,7 @@ def conclude(outcomes: Sequence[Outcome]) -> None:
     publish(outcomes)
     for outcome in outcomes:
         outcome.open_loops()
-        if outcome.limit and outcome.overflows and not needs_data_gates(outcome.task.step.graph):
+        if outcome.limit and outcome.overflows and not outcome.task.step.target.may_be_compiled:
             warn_when_unchunked(outcome.overflows, outcome.limit.asked)
 
 
@@ -234,7 +236,7 @@ def _check_sum(outcomes: Sequence[Outcome], reason: str) -> None:
     fullest = max(outcomes, key=lambda outcome: outcome.plan.peak_bytes)
     extraction, every = fullest.choice.change.extraction, [o.task.options for o in outcomes]
     held = resident(fullest.task.step, fullest.task.shapes, fullest.task.options)
-    stock_peak, is_compiled = fullest.plan.plain_peak_bytes, extraction.problem.is_serial
+    stock_peak, is_compiled = fullest.plan.plain_peak_bytes, extraction.step.target.is_compiled
     limit = tightest_limit(every, stock_peak, held, extraction.devices, is_compiled)
     total = sum(outcome.plan.peak_bytes for outcome in outcomes)
     if limit and not limit.is_share and total > limit.bytes and not fullest.advice.is_below_floor:
@@ -247,9 +249,9 @@ def _check_sum(outcomes: Sequence[Outcome], reason: str) -> None:
 
 def _watch_sizes(outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
-        limit, graph = outcome.limit, outcome.task.step.graph
-        if limit and not limit.is_share and not needs_data_gates(graph):
+        limit, step = outcome.limit, outcome.task.step
+        if limit and not limit.is_share and not step.target.may_be_compiled:
             room = limit.bytes / max(outcome.plan.peak_bytes, 1)
             warn_when_guessed_low(outcome.guesses, outcome.task.shapes, room, limit.asked)
             if outcome is outcomes[0]:
-                warn_when_outgrown(graph, outcome.task.shapes, room, limit.asked)
+                warn_when_outgrown(step.graph, outcome.task.shapes, room, limit.asked)

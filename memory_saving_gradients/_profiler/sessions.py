@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import Any
 
-from .._analysis.costs import device_name
+from .._target import device_name
 
 
 def peak_memory(run_metadata: Any) -> dict[str, int]:

@@ -11,8 +11,10 @@ from tensorflow.python.ops import (
     while_v2,
 )
 
-from . import op_types
 from .graphs import attached
+
+LOOPS = ("StatelessWhile", "While")
+BRANCHES = ("Case", "If", "StatelessCase", "StatelessIf")
 
 
 def in_v1_control_flow(op: tf.Operation) -> bool:
@@ -69,10 +71,10 @@ def differentiated_bodies(op: tf.Operation) -> Sequence[tf.Graph]:
 
     It builds them afresh for an op that was copied or loaded, unless they are cached on the op.
     """
-    if op.type in op_types.LOOPS:
+    if op.type in LOOPS:
         bodies = [while_v2._get_graph(op, "body", "_body_graph")]
     else:
-        bodies = list(cond_v2.get_func_graphs(op)) if op.type in op_types.BRANCHES else []
+        bodies = list(cond_v2.get_func_graphs(op)) if op.type in BRANCHES else []
     set_bodies(op, bodies)
     return bodies
 
@@ -81,6 +83,6 @@ def set_bodies(op: tf.Operation, bodies: Sequence[tf.Graph]) -> None:
     if op.type.endswith("Case"):
         names = [f"_branch_graph_{index}" for index in range(len(bodies))]
     else:
-        names = ["_body_graph"] if op.type in op_types.LOOPS else ["_true_graph", "_false_graph"]
+        names = ["_body_graph"] if op.type in LOOPS else ["_true_graph", "_false_graph"]
     for name, body in zip(names, bodies, strict=False):
         setattr(op, name, body)

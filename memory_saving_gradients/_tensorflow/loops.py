@@ -16,8 +16,8 @@ from tensorflow.python.ops import (
     while_v2,
 )
 
-from . import graphs, op_types
-from .control_flow import differentiated_bodies
+from . import graphs
+from .control_flow import BRANCHES, LOOPS, differentiated_bodies
 
 # Gets the forward op, its outputs' gradients, and its stock gradient as a function of those.
 GradientHook = Callable[[tf.Operation, Sequence[Any], Callable[..., Any]], Any]
@@ -34,7 +34,7 @@ def surround_gradients(hook: GradientHook) -> None:
         with _distinct_inputs(real := op.outputs[0].op):
             return hook(real, seeds, functools.partial(stock, op))
 
-    for op_type in op_types.LOOPS | op_types.BRANCHES:
+    for op_type in (*LOOPS, *BRANCHES):
         entry = ops._gradient_registry._registry[op_type]
         entry["type"] = functools.partial(surrounded, entry["type"])
 
@@ -42,7 +42,7 @@ def surround_gradients(hook: GradientHook) -> None:
 @contextlib.contextmanager
 def _distinct_inputs(op: tf.Operation) -> Iterator[None]:
     """An inlined conditional may be given one tensor twice, and its gradient would lose one."""
-    inputs, seen = list(op.inputs)[1:] if op.type in op_types.BRANCHES else [], set()
+    inputs, seen = list(op.inputs)[1:] if op.type in BRANCHES else [], set()
     # For a persistent tape, TensorFlow differentiates again until no new op turns up.
     twins: dict[tuple[int, int], tf.Tensor] = graphs.attached(op.graph, "twin inputs", dict)
     with contextlib.ExitStack() as undo:
@@ -76,7 +76,7 @@ def is_zero(seed: Any) -> bool:
 
 def outputs_read(forward: tf.Operation, gradient: tf.Operation) -> list[int]:
     """For each input of a gradient op just built, which output of `forward` it is, or -1."""
-    if forward.type in op_types.LOOPS:
+    if forward.type in LOOPS:
         outputs, captured = forward._body_graph.outputs, gradient._body_graph.external_captures
     else:
         first = gradient._true_graph if gradient.type.endswith("If") else gradient._branch_graph_0
@@ -129,14 +129,14 @@ def _condition(loop: tf.Operation) -> tf.Graph:
 
 def rename_condition(op: tf.Operation) -> None:
     """A gradient redefines a loop's condition under a name made from its own, so copies clash."""
-    if op.type in op_types.LOOPS:
+    if op.type in LOOPS:
         _condition(op).name += f"_copy_{ops.uid()}"
 
 
 def redefine(op: tf.Operation) -> None:
     """Makes the op run its graphs as they are now."""
     given = list(differentiated_bodies(op))
-    if op.type in op_types.LOOPS:
+    if op.type in LOOPS:
         names, given = ["body", "cond"], [*given, _condition(op)]
     else:
         names = ["then_branch", "else_branch"]

@@ -17,9 +17,11 @@ import tensorflow as tf
 from .._analysis import effects, recomputable
 from .._analysis.buffers import Key, key
 from .._analysis.step import GradientCall, Shadows, ancestry, tensors_in
-from .._tensorflow import control_flow, formulas, functions, graphs, op_types
+from .._ops import traits
+from .._target import Target
+from .._tensorflow import formulas, functions, graphs
+from .._tensorflow.copies import dummy
 from . import edits, inline
-from .copies import dummy
 from .fallback import surviving
 from .inline import Calls
 
@@ -110,7 +112,7 @@ class _Opener:
             if any(output is tensor for tensor in inputs):
                 continue
             self.shadows.calls[output.op] = calls[0]
-            if op.type != "Const":
+            if op.type not in traits.CONSTANTS:
                 self._origins[key(output)] = calls, original
         return outputs
 
@@ -119,7 +121,7 @@ class _Opener:
     ) -> list[tf.Tensor]:
         """A real copy would be run for its effects, and so would any op that touches a handle."""
         # XLA has no dummy handles, and its loops must return the ones that they are given.
-        passes_handles = op.type in op_types.LOOPS and control_flow.compiled_by_xla(self._graph)
+        passes_handles = op.type in traits.LOOPS and Target.of(self._graph).is_compiled
         outputs = [
             inputs[index]
             if passes_handles and tensor.dtype == tf.resource
@@ -143,7 +145,7 @@ class _Opener:
             graphs.rewire_readers(old, new, old.consumers())
 
     def _made_of_shadows(self) -> set[tf.Operation]:
-        pending = [op for op in self.shadows.calls if op.type != "Const"]
+        pending = [op for op in self.shadows.calls if op.type not in traits.CONSTANTS]
         found = set(self.shadows.calls)
         for op in pending:
             readers = {reader for tensor in op.outputs for reader in tensor.consumers()} - found
@@ -168,7 +170,7 @@ class _Opener:
             (op, index): [reader for reader in op.outputs[index].consumers() if reader in running]
             for op, index in self._origins
         }
-        if control_flow.compiled_by_xla(self._graph):
+        if Target.of(self._graph).is_compiled:
             # TensorFlow 2.16 compiles even the ops that nothing reads, so none may read a dummy.
             readers |= {
                 key(shadow): shadow.consumers()

@@ -10,10 +10,11 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from .._analysis import costs, effects
+from .._analysis import effects
 from .._analysis.extract import Extraction
-from .._analysis.xla import needs_data_gates
-from .._tensorflow import formulas, graphs, op_types
+from .._ops import record_of, traits
+from .._target import Target
+from .._tensorflow import formulas, graphs
 from .edits import Edits
 from .gates import Gate
 
@@ -24,11 +25,11 @@ _DTYPES = (*_REAL, tf.complex64, tf.complex128)
 
 def make_in_every_step(extraction: Extraction, ops: Iterable[tf.Operation], edits: Edits) -> None:
     """`ops` are those of the problem, and any copies of them."""
-    graph = extraction.step.graph
+    graph, target = extraction.step.graph, extraction.step.target
     # A Session may have run the forward ops already, and then they cannot be changed.
-    fixed = set() if graph.building_function else set(extraction.step.forward)
-    fills = [op for op in ops if op not in fixed and _is_fill(op)]
-    if not fills or needs_data_gates(graph) or (source := _least_input(extraction)) is None:
+    fixed = set(extraction.step.forward if target.is_session else ())
+    fills = [op for op in ops if op not in fixed and _is_fill(op, target)]
+    if not fills or target.may_be_compiled or (source := _least_input(extraction)) is None:
         return
     gate = Gate([source], by_data=True)
     with graph.as_default(), formulas.unrecorded(), graph.name_scope(None):
@@ -40,20 +41,20 @@ def make_in_every_step(extraction: Extraction, ops: Iterable[tf.Operation], edit
                     _replace(op, gate, edits)
 
 
-def _is_fill(op: tf.Operation) -> bool:
-    is_filled = op.type == "Fill" and op.inputs[1].op.type == "Const"
-    is_filled |= op.type in op_types.FILLED_LIKE
+def _is_fill(op: tf.Operation, target: Target) -> bool:
+    is_filled = op.type == "Fill" and op.inputs[1].op.type in traits.CONSTANTS
+    is_filled |= op.type in traits.FILLED_LIKE
     if not is_filled:
         return False
     # A GPU's int32 is filled on the host, which would have to wait for the value.
-    is_on_host = op.outputs[0].dtype == tf.int32 and costs.is_gpu(op.device)
+    is_on_host = op.outputs[0].dtype == tf.int32 and target.on(op).is_gpu
     return not is_on_host and op.outputs[0].dtype in _DTYPES and effects.is_orderable(op)
 
 
 def _least_input(extraction: Extraction) -> tf.Tensor | None:
     """A tensor that is there when the step starts. A Session need not be fed every placeholder."""
     step = extraction.step
-    kinds = ("ReadVariableOp", "Placeholder" if step.graph.building_function else "VariableV2")
+    kinds = ("ReadVariableOp", "VariableV2" if step.target.is_session else "Placeholder")
     found = [
         op.outputs[0]
         for op in step.forward
@@ -65,7 +66,7 @@ def _least_input(extraction: Extraction) -> tf.Tensor | None:
 
 def _replace(like: tf.Operation, gate: Gate, edits: Edits) -> None:
     (old,) = like.outputs
-    value = gate.passed(tf.cast(op_types.FILLED_LIKE[like.type], old.dtype))
+    value = gate.passed(tf.cast(record_of(like).value, old.dtype))
     with tf.control_dependencies([like.inputs[0], *like.control_inputs]):
         new = tf.fill(tf.shape(like.inputs[0], tf.int64), value)
     new.set_shape(old.shape)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from .._analysis import effects
-from .._tensorflow import graphs, op_types
-from .copies import copy_op
+from .._ops import traits
+from .._tensorflow import graphs
+from .._tensorflow.copies import copy_op
 from .edits import Edits
 
 SCOPE = "recompute"
@@ -26,7 +27,7 @@ def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
     read = set()
     for tensor in (tensor for op in ops for tensor in op.inputs):
         read.add(tensor.op)
-        while tensor.op.type in op_types.VIEWS:
+        while tensor.op.type in traits.VIEWS:
             tensor = tensor.op.inputs[0]
             read.add(tensor.op)
     return [op for op in ops if op not in read and any(map(effects.is_differentiable, op.outputs))]
@@ -34,7 +35,7 @@ def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
 
 def end_of(op: tf.Operation | tf.Tensor) -> tf.Operation | tf.Tensor:
     """What to wait for. A control edge from a call waits for its effects, not for its results."""
-    is_call = isinstance(op, tf.Operation) and op.type in op_types.CALLS
+    is_call = isinstance(op, tf.Operation) and op.type in traits.CALLS
     read = [t for t in op.outputs if effects.is_data(t.dtype) and t.consumers()] if is_call else []
     if not read:
         return op
@@ -57,7 +58,7 @@ def hold_wide(kept: tf.Tensor, edits: Edits) -> None:
     The narrow tensor would then be kept as well, and be cast a second time.
     """
     op = kept.op
-    while op.type in op_types.CROSSED_BY_CASTS:
+    while op.type in traits.CROSSED_BY_CASTS:
         op = op.inputs[0].op
     # A Session may have run the cast already, and then it cannot be changed.
     is_open = op.type == "Cast" and op.graph.building_function
@@ -131,6 +132,6 @@ def _gateable(op: tf.Operation) -> list[int]:
     """One input that is not a shape or an axis. XLA needs those to be constants."""
     for index, tensor in enumerate(op.inputs):
         is_size = tensor.dtype in (tf.int32, tf.int64) and tensor.shape.rank in (0, 1, None)
-        if not is_size and not (tensor.dtype.is_integer and tensor.op.type == "Const"):
+        if not is_size and not (tensor.dtype.is_integer and tensor.op.type in traits.CONSTANTS):
             return [index]
     return []

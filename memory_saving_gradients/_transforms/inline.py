@@ -11,8 +11,9 @@ import tensorflow as tf
 from .._analysis.buffers import Key, key
 from .._analysis.sessions import may_be_dead
 from .._analysis.step import depth_first, parents_first, walk_back
-from .._tensorflow import concrete, control_flow, formulas, functions, graphs, loops, op_types
-from .copies import copy_op
+from .._ops import traits
+from .._tensorflow import concrete, control_flow, formulas, functions, graphs, loops
+from .._tensorflow.copies import copy_op
 from .regions.marks import carry_regions, regions_of
 
 Calls = tuple[tf.Operation, ...]
@@ -27,7 +28,7 @@ def body_of(call: tf.Operation) -> tf.Graph:
 
 
 def is_inlinable(op: tf.Operation) -> bool:
-    return op.type in op_types.CALLS and not why_called(op)
+    return op.type in traits.CALLS and not why_called(op)
 
 
 def why_called(call: tf.Operation) -> str | None:
@@ -60,14 +61,14 @@ def _unknown_control_flow(body: tf.Graph) -> str | None:
     That orders all effects one after another. An op that came after one in the branch that is not
     taken would be skipped as well.
     """
-    ops = [op for op in body.get_operations() if op.type in op_types.V1_CONTROL_FLOW]
+    ops = [op for op in body.get_operations() if op.type in traits.V1_CONTROL_FLOW]
     if not ops:
         return None
     control_flow.note_v1_control_flow(body)
-    if any(op.type not in op_types.V1_BRANCHING for op in ops):
+    if any(op.type not in traits.V1_BRANCHING for op in ops):
         return "it has a v1 while_loop"
     for op in filter(may_be_dead, body.get_operations()):
-        if op.type in op_types.V1_BRANCHING:
+        if op.type in traits.V1_BRANCHING:
             return "it has a v1 cond within another"
         if any(tensor.dtype == tf.resource for tensor in op.inputs):
             return "it uses a variable or a table in a v1 cond"
@@ -85,7 +86,7 @@ def copy(op: tf.Operation, inputs: list[tf.Tensor], calls: Calls) -> Sequence[tf
     graph = tf.compat.v1.get_default_graph()
     with graph.device(next((call.device for call in reversed(calls) if call.device), "")):
         twin = copy_op(op, inputs, graph, inlined_name(op, calls))
-    if op.type in op_types.V1_BRANCHING:
+    if op.type in traits.V1_BRANCHING:
         control_flow.note_v1_control_flow(graph)
     if functions.must_run(op) and may_be_dead(op):
         functions.run_out_of_turn(twin)
@@ -110,7 +111,7 @@ def ops_to_replay(body: tf.Graph, results: Sequence[tf.Tensor], waits: Waits) ->
     # A custom gradient may close over a tensor that no result is made of.
     last = max((graphs.creation_index(op) for op in needed if op.type == "IdentityN"), default=-1)
     for op in (op for op in every if graphs.creation_index(op) < last and op not in needed):
-        is_harmless = op.type in op_types.READS or not functions.must_run(op)
+        is_harmless = op.type in traits.READS or not functions.must_run(op)
         if is_harmless and all(parent in needed for parent in before(op)):
             needed[op] = None
     arguments = {tensor.op for tensor in body.inputs}
@@ -218,7 +219,7 @@ def _keep_gradients(op: tf.Operation, twin: tf.Operation, values: Mapping[Key, t
     """
     if op.type == "IdentityN":
         formulas.redirect_gradient(twin, partial(_counterpart, values))
-    elif op.type in op_types.LOOPS | op_types.BRANCHES:
+    elif op.type in traits.LOOPS | traits.BRANCHES:
         bodies = control_flow.differentiated_bodies(op)
         control_flow.set_bodies(twin, [_cloned(body, values) for body in bodies])
         loops.rename_condition(twin)

@@ -8,7 +8,8 @@ from .._analysis import effects
 from .._analysis.extract import Extraction
 from .._analysis.step import GradientCall, ancestry, descendants, parents_first, walk_back
 from .._analysis.whole_step import live_ops
-from .._tensorflow import graphs, op_types
+from .._ops import traits
+from .._tensorflow import graphs
 from .edits import Edits
 from .gates import end_of
 
@@ -47,7 +48,7 @@ def put_off_decay(call: GradientCall, edits: Edits) -> int:
     spared = 0
     for handle in (t for t in graph.inputs if graphs.bytes_behind(t) >= _LEAST_DECAYED):
         users = [op for op in handle.consumers() if op in live and op not in needed]
-        writes = [op for op in users if op.type.startswith(op_types.WRITES)]
+        writes = [op for op in users if op.type in traits.WRITES]
         early = [op for op in writes if op not in late]
         if early and (awaited := gradients_of([op for op in writes if op in late])):
             with graphs.no_control_dependencies(graph), graph.device(awaited[-1].device):

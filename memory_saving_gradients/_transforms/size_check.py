@@ -10,7 +10,8 @@ import tensorflow as tf
 from .._analysis.guesses import Guesses
 from .._analysis.shapes import ASSUMED_LENGTH, Shape, Shapes
 from .._analysis.trips import most_trips
-from .._tensorflow import formulas, op_types
+from .._ops import traits
+from .._tensorflow import formulas
 from .._tensorflow.host import on_host
 
 
@@ -29,7 +30,7 @@ def warn_when_outgrown(graph: tf.Graph, shapes: Shapes, room: float, asked: str)
 
 
 def warn_when_guessed_low(guesses: Guesses, shapes: Shapes, room: float, asked: str) -> None:
-    loops = [op for op in guesses.loops if op.type in op_types.LOOPS]
+    loops = [op for op in guesses.loops if op.type in traits.LOOPS]
     loops = [op for op in loops if most_trips(op, shapes) is None]
     with formulas.unrecorded(), tf.name_scope("size_check"):
         if tensors := guesses.tensors:

@@ -11,15 +11,10 @@ import tensorflow as tf
 
 from .._analysis import contents
 from .._analysis.whole_step import live_ops
+from .._ops import record_of
 from .._tensorflow import formulas, functions, graphs, seeds
 from .._tensorflow.host import HOST
 
-_STATELESS = {
-    "RandomStandardNormal": "StatelessRandomNormalV2",
-    "RandomUniform": "StatelessRandomUniformV2",
-    "RandomUniformInt": "StatelessRandomUniformIntV2",
-    "TruncatedNormal": "StatelessTruncatedNormalV2",
-}
 _PHILOX = tf.random.Algorithm.PHILOX.value
 
 
@@ -49,7 +44,7 @@ class Streams:
         ops = sorted(live_ops(graph), key=graphs.creation_index)
         draws = _seeded(ops)
         inner = (op for body in contents.graphs_inside(ops).values() for op in live_ops(body))
-        others = [op for op in draws if not (is_called_once and op.type in _STATELESS)]
+        others = [op for op in draws if not (is_called_once and record_of(op).stateless)]
         if unshared := [*others, *_seeded(inner)]:
             self.unshared = unshared[0].type
             return
@@ -78,7 +73,7 @@ def _swap(op: tf.Operation, start: list[int], state: tf.Variable) -> None:
         with graph.device(op.device):
             key = tf.constant([start[-1] % 2**64], tf.uint64)
             own = dict(zip(("minval", "maxval"), bounds, strict=False)) or {"dtype": old.dtype}
-            draw = getattr(tf.raw_ops, _STATELESS[op.type])
+            draw = getattr(tf.raw_ops, f"{record_of(op).stateless}V2")
             new = draw(shape=shape, key=key, counter=counter, alg=_PHILOX, **own)
     new.set_shape(old.shape)
     graphs.rewire_readers(old, new, old.consumers())

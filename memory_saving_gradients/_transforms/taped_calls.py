@@ -10,16 +10,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._analysis import costs, effects
+from .._analysis import effects
 from .._analysis.buffers import key
 from .._analysis.contents import COLLECTION
-from .._analysis.layouts import is_channels_last
-from .._tensorflow import concrete, formulas, functions, op_types
+from .._ops import checks_entries, traits
+from .._ops.common.images import is_channels_last
+from .._target import Target
+from .._tensorflow import concrete, formulas, functions
 from . import inline
 from .edits import stock_edges, stock_waits
 from .regions.marks import regions_of
 
-_NOT_STRAIGHT = op_types.LOOPS | op_types.BRANCHES | op_types.CALLS
+_NOT_STRAIGHT = traits.LOOPS | traits.BRANCHES | traits.CALLS
 
 
 def inlined(function: Any, inputs: list[Any]) -> Callable[[list[Any]], list[tf.Tensor]] | None:
@@ -47,13 +49,15 @@ def inlined(function: Any, inputs: list[Any]) -> Callable[[list[Any]], list[tf.T
 
 def _needs_no_xla(op: tf.Operation) -> bool:
     """Whether its own kernel does what XLA's does. XLA draws other numbers, and checks less."""
-    if op.type in op_types.CALLS:
+    if op.type in traits.CALLS:
         return all(map(_needs_no_xla, inline.body_of(op).get_operations()))
-    if op.type in op_types.CONVOLUTIONS - {"Conv"} and not costs.is_gpu(op.device):
+    if op.type not in traits.ALIKE_UNDER_XLA or checks_entries(op):
+        return False
+    if op.type in traits.CONVOLUTIONS and not Target.current().on(op).is_gpu:
         # A CPU's kernels lack the other kinds, or their gradients.
         is_whole = op.inputs[0].shape[-1:] == op.inputs[1].shape[-2:-1]
         return is_channels_last(op) and is_whole and set(op.get_attr("dilations")) == {1}
-    return op.type in op_types.ALIKE_UNDER_XLA and not op_types.checks_entries(op)
+    return True
 
 
 def _is_straight(body: tf.Graph, ops: Sequence[tf.Operation]) -> bool:

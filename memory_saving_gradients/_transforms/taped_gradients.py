@@ -13,7 +13,8 @@ import tensorflow as tf
 from .._analysis import contents, effects
 from .._analysis.buffers import key
 from .._analysis.step import tensors_in
-from .._tensorflow import formulas, graphs, op_types
+from .._ops import traits
+from .._tensorflow import formulas, graphs
 
 
 def claim(graph: tf.Graph) -> None:
@@ -101,7 +102,7 @@ def _apart(op: tf.Operation, at: int, inside: Container[tf.Operation] = ()) -> t
     """
     source = op.inputs[at]
     if formulas.may_have_gradient(source) and (
-        source.op in inside or source.op.type in op_types.CALLS
+        source.op in inside or source.op.type in traits.CALLS
     ):
         with graphs.no_control_dependencies(op.graph):
             graphs.rewire(op, at, tf.identity(op.inputs[at]))

@@ -9,6 +9,7 @@ import memory_saving_gradients as msg
 from benchmarks.measure import MIB
 from memory_saving_gradients._analysis import costs
 from memory_saving_gradients._analysis.shapes import Shapes
+from memory_saving_gradients._target import Target
 
 GPU = "/gpu:0"
 
@@ -117,7 +118,7 @@ def test_products_are_priced_by_dtype_on_a_gpu_alone():
         with tf.Graph().as_default(), tf.device(device):
             x = tf.compat.v1.placeholder(dtype, (8192, 8192))
             op = (x @ x).op
-        return costs.seconds(op, Shapes([x.op, op], {}, 1))
+        return costs.seconds(op, Shapes([x.op, op], {}, 1), Target.current())
 
     assert price(GPU, "float64") > 4 * price(GPU, "float32") > 7 * price(GPU, "bfloat16")
     assert price("/cpu:0", "float32") < 1.1 * price("/cpu:0", "bfloat16")

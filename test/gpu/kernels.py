@@ -5,8 +5,9 @@ import tensorflow as tf
 from benchmarks.measure import working_memory
 from memory_saving_gradients._analysis.shapes import Shapes
 from memory_saving_gradients._analysis.step import inputs_first
-from memory_saving_gradients._tensorflow import graphs, op_types
-from memory_saving_gradients._transforms.copies import copy_op
+from memory_saving_gradients._ops import traits
+from memory_saving_gradients._tensorflow import graphs
+from memory_saving_gradients._tensorflow.copies import copy_op
 
 ROWS, IMAGES, VOLUMES = (4096, 2048), (32, 64, 64, 64), (4, 32, 32, 32, 64)
 HEADS = (8, 512, 16, 128)
@@ -113,7 +114,7 @@ def large_ops(name, dtype):
     traced = tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec(shape, dtype))
     ops = inputs_first([tensor.op for tensor in traced.outputs], lambda _: True)
     shapes = Shapes(ops, {}, 1)
-    real = (op for op in ops if op.type not in op_types.VIEWS | op_types.SOURCES | op_types.SHAPES)
+    real = (op for op in ops if op.type not in traits.VIEWS | traits.SOURCES | traits.SHAPES)
     return [op for op in real if max(map(shapes.bytes, (*op.inputs, *op.outputs))) >= 2**21], shapes
 
 

@@ -9,7 +9,8 @@ from support import without_grappler
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
 from memory_saving_gradients._analysis.scratch import scratch_bytes
-from memory_saving_gradients._tensorflow import op_types
+from memory_saving_gradients._ops import traits
+from memory_saving_gradients._target import Target
 
 # CUDA's own pool does not round, so it counts exactly.
 EXACT = {"TF_GPU_ALLOCATOR": "cuda_malloc_async"}
@@ -23,8 +24,8 @@ def misses(names, dtype):
             with without_grappler():
                 measured = kernels.measured_scratch(op, shapes)
             # The rewrite pools again for a maximum's gradient, which the plan counts as scratch.
-            measured += shapes.bytes(op.inputs[1]) if op.type in op_types.POOLING_GRADIENTS else 0
-            if abs((planned := scratch_bytes(op, shapes)[0]) - measured) > MIB:
+            measured += shapes.bytes(op.inputs[1]) if op.type in traits.POOLING_GRADIENTS else 0
+            if abs((planned := scratch_bytes(op, shapes, Target.current()).size) - measured) > MIB:
                 found.append((name, op.type, planned // MIB, measured // MIB))
     return found
 

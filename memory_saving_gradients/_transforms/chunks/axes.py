@@ -1,21 +1,20 @@
 """Follows an axis through an op, in either direction."""
 
 from collections.abc import Container
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from ..._analysis.effects import is_orderable, through_identities
-from ..._tensorflow import op_types
-from .labels import Labels, labels_of
-from .sizes import Size, Sizes
-from .spans import MOST_ENTRIES
-from .window_rules import windows_of
-from .windows import Indexed, Stencil, Window
-
-# A chunk of these draws can be made by advancing the counter, which gives four numbers at a time.
-_DRAWN_IN_FOURS = (tf.bfloat16, tf.float16, tf.float32)
+from ..._ops import record_of, traits
+from ..._ops.common.labels import Labels
+from ..._ops.common.readings import Size
+from ..._ops.common.spans import MOST_ENTRIES
+from ..._ops.common.windows import Indexed, Stencil, Window
+from ..._target import Target
+from .sizes import Sizes
 
 
 class Axis(NamedTuple):
@@ -36,6 +35,8 @@ class Split(NamedTuple):
     """The dimensions that lack the axis only while their size is 1. Outputs count after inputs."""
     window: Window | None = None
     """Set if the op reads other rows than it writes."""
+    is_placed: bool = False
+    """Whether a chunk's result depends on where the chunk starts."""
 
     def places(self) -> list[tuple[tf.Tensor, Axis]]:
         """The inputs and outputs that have the axis."""
@@ -47,47 +48,56 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
     return [through_identities(tensor) for tensor in op.inputs]
 
 
-def is_banded(op: tf.Operation, axis: Axis | None) -> bool:
-    """Whether the op keeps a band of a matrix, and the axis is that of its rows or its columns."""
-    if op.type != "MatrixBandPart" or axis is None:
-        return False
-    return bool(axis.dim >= op.outputs[0].shape.rank - 2)
-
-
 class Rules:
     def __init__(
         self,
         sizes: Sizes,
+        target: Target,
         splits_draws: bool,
         barred: Container[tf.Operation] = (),
         has_windows: bool = False,
     ) -> None:
         """The `barred` ops are another plan's, and join no loop of this one."""
-        self.sizes, self._splits_draws, self._barred = sizes, splits_draws, barred
+        self.sizes, self.target = sizes, target
+        self._splits_draws, self._barred = splits_draws, barred
         self.has_rule, self.split = cache(self._has_rule), cache(self._split)
-        self._has_windows, self.windows = has_windows, cache(lambda op: windows_of(op, sizes))
-        self._labels: dict[tf.Operation, Labels | None] = {}
+        self._has_windows, self.windows = has_windows, cache(self._windows)
+        self.labels = cache(self._labels)
 
     def with_windows(self) -> "Rules":
         """Under these, an axis may change its length from one op to the next."""
-        return Rules(self.sizes, self._splits_draws, self._barred, has_windows=True)
+        return Rules(self.sizes, self.target, self._splits_draws, self._barred, has_windows=True)
 
-    def labels(self, op: tf.Operation) -> Labels | None:
-        if op not in self._labels:
-            is_draw = op.type in op_types.DRAWS
-            is_whole = is_draw and not (self._splits_draws and _is_philox(op))
-            self._labels[op] = None if is_whole else labels_of(op, self.sizes)
-        return self._labels[op]
+    def _labels(self, op: tf.Operation) -> Labels | None:
+        """The record's labels, with a row for every input, if the sizes bear them out."""
+        rule, sizes = record_of(op).labels, self.sizes
+        is_whole = op.type in traits.DRAWS and not self._splits_draws
+        labels = rule(op, sizes) if rule and not is_whole and sizes.are_sure(op) else None
+        if labels is None:
+            return None
+        inputs = [*labels.inputs, *[()] * (len(op.inputs) - len(labels.inputs))]
+        rows = [*zip((*inputs, *labels.outputs), (*op.inputs, *op.outputs), strict=True)]
+        if any(len(row) != len(sizes.of(tensor)) for row, tensor in rows if row):
+            return None
+        dims = [pair for row, t in rows for pair in zip(row, sizes.of(t), strict=False)]
+        full = {label: size for label, size in dims if size != sizes.one}
+        fit = (label is None or size in (full.get(label), sizes.one) for label, size in dims)
+        return replace(labels, inputs=inputs) if all(fit) else None
+
+    def _windows(self, op: tf.Operation) -> list[Window]:
+        rule, value = record_of(op).windows, self.sizes.value
+        found = rule(op, self.sizes) if rule and self.sizes.are_sure(op) else ()
+        return [w for w in found if all(value(op.inputs[at]) is not None for at, _ in w.entries)]
 
     def _has_rule(self, op: tf.Operation) -> bool:
-        is_known = self.sizes.are_sure(op) if op.type in op_types.RESHAPES else self.labels(op)
+        is_known = self.sizes.are_sure(op) if op.type in traits.RESHAPES else self.labels(op)
         return bool(is_known) and is_orderable(op) and op not in self._barred
 
     def _split(self, op: tf.Operation, at: int, axis: Axis, is_output: bool) -> Split | None:
         """Given the axis of one input or output."""
         if not self.has_rule(op) or axis.length[0] > MOST_ENTRIES:
             return None
-        follow = self._through_reshape if op.type in op_types.RESHAPES else self._through_labels
+        follow = self._through_reshape if op.type in traits.RESHAPES else self._through_labels
         split = follow(op, at, axis, is_output)
         if self._has_windows and (not split or self._may_be_padded(op, axis)):
             split = self._through_window(op, at + len(op.inputs) * is_output, axis) or split
@@ -122,8 +132,7 @@ class Rules:
     def _through_window(self, op: tf.Operation, place: int, axis: Axis) -> Split | None:
         tensors = (*op.inputs, *op.outputs)
         window = next((w for w in self.windows(op) if w.dims[place] == axis.dim), None)
-        # The gradient of a gather with batch dimensions sums into them all, flattened.
-        may_merge = op.type == "UnsortedSegmentSum" and isinstance(window, Indexed)
+        may_merge = isinstance(window, Indexed) and window.may_merge
         if window is None or not (may_merge or self.is_plain(tensors[place], axis)):
             return None
         axes = [
@@ -142,9 +151,7 @@ class Rules:
         row = labels and (labels.outputs if is_output else labels.inputs)[at]
         if not labels or not row or (label := row[axis.dim]) is None or label in labels.mixed:
             return None
-        # These ops' chunks are found from where they start, which needs a plain axis.
-        is_placed = op.type in ("Cumsum", "Tile") or is_banded(op, axis)
-        if is_placed and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
+        if label in labels.plain and self.sizes.of(op.outputs[0])[axis.dim] != axis.length:
             return None
         tensors, rows = (*op.inputs, *op.outputs), (*labels.inputs, *labels.outputs)
         dims = {n: row.index(label) for n, row in enumerate(rows) if label in row}
@@ -154,6 +161,7 @@ class Rules:
             for n in range(len(rows))
         )
         split = Split(op, axes[: len(op.inputs)], axes[len(op.inputs) :], tuple(ones.items()))
+        split = split._replace(is_placed=label in labels.placed)
         return split if any(axes) and (all(split.outputs) or label in labels.summed) else None
 
     def _reshaped(self, axis: Axis, source: tf.Tensor, target: tf.Tensor) -> Axis | None:
@@ -208,11 +216,3 @@ def _divides(part: Size, whole: Size) -> bool:
 
 def _quotient(whole: Size, part: Size) -> Size:
     return tuple(w // p for w, p in zip(whole, part, strict=True))
-
-
-def _is_philox(op: tf.Operation) -> bool:
-    if op.type != "StatelessRandomUniformV2" or op.outputs[0].dtype not in _DRAWN_IN_FOURS:
-        return False
-    # On a CPU or a GPU, leaving the choice to the device means Philox too.
-    algorithm = tf.get_static_value(op.inputs[3])
-    return algorithm in (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)

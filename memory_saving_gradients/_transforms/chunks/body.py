@@ -2,26 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import control_flow, graphs, loops, op_types
-from ..._tensorflow.host import HOST, on_host
-from ..copies import copy_op
+from ..._ops import record_of, traits
+from ..._ops.common.emitting import Chunk
+from ..._ops.common.spans import is_open, is_same
+from ..._tensorflow import graphs, loops
+from ..._tensorflow.copies import copy_op
 from ..gates import Gate
-from ..pooling import pool_again
-from . import placing, unfolding
-from .axes import Axis, Rules, Split, is_banded, operands
-from .draws import draw_chunk
-from .labels import counted_value, static_axes
+from .axes import Axis, Rules, Split, operands
 from .regions import Loop, untransposed
-from .spans import is_open, is_same
-from .whole_shapes import squeezed_axes
 
 # A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
 # times the result, swapping the operands and transposing the result was up to 3x quicker.
@@ -33,9 +28,11 @@ class Builder:
     """Whether the sizes fed allow more than one turn."""
     _dims: dict[Key, list[Any]]
     _around: dict[tuple[Key, Axis], list[Any]]
+    _each_turn: Callable[[tf.Tensor], tf.Tensor] | None = None
 
     def __init__(self, loop: Loop, rows: int, rules: Rules) -> None:
         self._loop, self._rules, self._most = loop, rules, rows
+        self._target = rules.target
         self._turned = {
             key(tensor): source
             for tensor, _ in loop.entries
@@ -77,17 +74,14 @@ class Builder:
             return tuple(map(plain, part)) if isinstance(part, list | tuple) else part
 
         def way(split: Split) -> list[Any]:
-            op = split.op
-            counted = counted_value(op) is not None and _running_axes(op)
-            is_thin = op.type == "MatMul" and self._is_thin(split)
-            is_kept = self._rules.sizes.keeps_dimensions(op)
-            return [graphs.signature(op), counted, is_thin, is_kept]
+            is_kept = self._rules.sizes.keeps_dimensions(split.op)
+            return [graphs.signature(split.op), self._is_thin(split), is_kept]
 
         def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
             source = self._turned.get(key(tensor), tensor)
             value = _is_short(source) and graphs.signature(source.op)
             is_plain = axis and self._rules.is_plain(tensor, axis)
-            return [tensor, axis, source, value, source.op.type in op_types.SOURCES, is_plain]
+            return [tensor, axis, source, value, source.op.type in traits.SOURCES, is_plain]
 
         ops = [(split, operands(split.op), split.op.outputs, way(split)) for split in loop.splits]
         entries = [entry(*place) for place in loop.entries]
@@ -98,24 +92,23 @@ class Builder:
         loop = self._loop
         graph = tf.compat.v1.get_default_graph()
         entries = [self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries]
-        made = [graph.capture(t) for t in entries if t.op.type not in op_types.SOURCES]
+        made = [graph.capture(t) for t in entries if t.op.type not in traits.SOURCES]
         # Or the first chunk would start on some of the entries, beside an earlier loop.
         with tf.control_dependencies(made):
             start = [tf.constant(0)]
         return start, Gate(made or list(map(_here, entries)), by_data=True)
 
-    @staticmethod
     def _turns(
-        iteration: Callable[..., list[tf.Tensor]], start: list[tf.Tensor], trips: Any
+        self, iteration: Callable[..., list[tf.Tensor]], start: list[tf.Tensor], trips: Any
     ) -> list[tf.Tensor]:
-        shapes = [t.shape if is_compiled() else [None] * t.shape.rank for t in start]
+        shapes = [t.shape if self._target.is_compiled else [None] * t.shape.rank for t in start]
         return loops.loop(
             lambda index, *_: index < trips,
             iteration,
             start,
             list(map(tf.TensorShape, shapes)),
             # XLA needs the bound. Elsewhere it would put the loop's condition on the card.
-            trips if is_compiled() else None,
+            trips if self._target.is_compiled else None,
         )[1:]
 
     def _empty_sum(self, tensor: tf.Tensor, gate: Gate) -> tf.Tensor:
@@ -124,7 +117,11 @@ class Builder:
         Grappler would make whole zeros a constant, which holds its memory between steps too.
         """
         dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
-        return gate.zeros(dims, dtype) if is_compiled() else tf.zeros([1] * len(dims), dtype)
+        return (
+            gate.zeros(dims, dtype)
+            if self._target.is_compiled
+            else tf.zeros([1] * len(dims), dtype)
+        )
 
     def _empty_whole(self, tensor: tf.Tensor, axis: Axis, gate: Gate) -> tf.Tensor:
         return gate.zeros(self._layout(tensor, axis)[0], tensor.dtype)
@@ -142,7 +139,7 @@ class Builder:
         dims, dim, step = self._layout(tensor, axis)
         dims[dim] = times(step, rows)
         part, start = tf.reshape(part, dims), times(step, start)
-        return loops.write_rows(whole, part, dim, start, dims[dim], is_compiled())
+        return loops.write_rows(whole, part, dim, start, dims[dim], self._target.is_compiled)
 
     def _layout(self, tensor: tf.Tensor, axis: Axis) -> tuple[list[Any], int, int]:
         """A whole result's shape inside the loop, the dimension written along, and a row's size.
@@ -151,9 +148,9 @@ class Builder:
         """
         (before, after), length = self._around[key(tensor), axis], self._length_of(tensor, axis)
         dims = list(self._dims[key(tensor)])
-        if is_compiled() and is_same(dims[axis.dim], length):
+        if self._target.is_compiled and is_same(dims[axis.dim], length):
             return dims, axis.dim, 1
-        if is_compiled() or is_open(length) or is_open(after) or length * after >= 2**31:
+        if self._target.is_compiled or is_open(length) or is_open(after) or length * after >= 2**31:
             return [before, length, after], 1, 1
         return (
             ([length * after], 0, after)
@@ -189,98 +186,55 @@ class Builder:
     def _emit(
         self, split: Split, inputs: list[tf.Tensor], start: Any, count: Any
     ) -> Sequence[tf.Tensor]:
+        """Runs one op on inputs that have been cut to its rows."""
         op, axis = split.op, split.outputs[0]
-        if op.type == "EnsureShape":
-            return [tf.ensure_shape(inputs[0], self._static(op.outputs[0], axis))]
-        if op.type in op_types.FILLED_LIKE and inputs[0].shape.is_fully_defined():
-            # As one constant for the whole body. Grappler would make one for each such op.
-            return [
-                tf.fill(inputs[0].shape, tf.cast(op_types.FILLED_LIKE[op.type], inputs[0].dtype))
-            ]
-        if op.type == "Squeeze":
-            # With no axes named, it would also drop the one row of a chunk.
-            return [tf.squeeze(inputs[0], axes)] if (axes := squeezed_axes(op)) else inputs
-        if axis and is_banded(op, axis):
-            return [placing.band(inputs, axis.dim - op.outputs[0].shape.rank, start)]
         if self._rules.sizes.keeps_dimensions(op):
             return [tf.reduce_sum(*inputs, keepdims=True)]
-        if not is_compiled() and unfolding.is_avoided(op):
-            if op.type in op_types.FILTER_GRADIENTS:
-                return [unfolding.filter_gradient(op, inputs[0], inputs[2])]
-            part = unfolding.input_gradient(op, *inputs[1:])
-            part.set_shape(self._static(op.outputs[0], axis))
-            return [part]
-        if op.type == "MatMul":
-            turned = [key(tensor) in self._turned for tensor in operands(op)]
-            flags = op.get_attr("transpose_a") != turned[0], op.get_attr("transpose_b") != turned[1]
-            if flags[1] and self._is_thin(split):
-                return [tf.transpose(tf.matmul(*inputs[::-1], False, not flags[0]))]
-            if any(turned):
-                return [tf.matmul(*inputs, *flags)]
-        if axis and takes_a_shape(split):
-            at = op_types.SHAPED_BY.get(op.type, 1)
-            inputs[at] = self._shape_operand(op, inputs[at], axis, count)
-        if op.type in op_types.DRAWS and axis:
-            before, after = self._around[key(op.outputs[0]), axis]
-            drawn = draw_chunk(
-                op, inputs, before, self._length_of(op.outputs[0], axis), after, start, count
-            )
-            return [
-                tf.ensure_shape(tf.reshape(drawn, inputs[0]), self._static(op.outputs[0], axis))
-            ]
-        like = [
-            tf.TensorSpec(self._static(t, a), t.dtype)
-            for t, a in zip(op.outputs, split.outputs, strict=True)
-        ]
-        graph = tf.compat.v1.get_default_graph()
-        outputs = list(copy_op(op, inputs, graph, op.name.rpartition("/")[2], like).outputs)
-        if (pooled := pool_again(outputs[0].op)) is not None:
-            graphs.rewire(outputs[0].op, 1, pooled)
-        if (
-            counted_value(op) is not None
-            and outputs[0].dtype == tf.int32
-            and costs.is_gpu(op.device)
-        ):
-            # Of a mask's ops on int32, this one alone would run on the card.
-            graphs.set_device(outputs[0].op, HOST)
-        if axis and counted_value(op) is not None and [axis.dim] == _running_axes(op):
-            # The chunk's entries all have the value that the earlier chunks counted up in.
-            outputs[0] += inputs[0] * tf.cast(start, outputs[0].dtype)
-        return outputs
 
-    def _shape_operand(
-        self, op: tf.Operation, whole: tf.Tensor, axis: Axis, count: Any
-    ) -> tf.Tensor:
-        dims = self._chunk_dims(op.outputs[0], axis, count)
-        if op.type != "Tile" and whole.dtype == tf.int32:
-            return tf.stack(dims)
-        with on_host():
-            if op.type != "Tile":
-                return tf.cast(tf.stack(dims), whole.dtype)
-            is_axis = tf.equal(tf.range(len(dims)), axis.dim) & self.holds
-            return tf.where(is_axis, tf.cast(dims[axis.dim], whole.dtype), whole)
+        def runs() -> tuple[Any, Any, Any]:
+            assert axis
+            before, after = self._around[key(op.outputs[0]), axis]
+            return before, self._length_of(op.outputs[0], axis), after
+
+        record = record_of(op)
+        chunk = Chunk(
+            op,
+            inputs,
+            self._target.on(op),
+            dims=tuple(own and own.dim for own in (*split.inputs, *split.outputs)),
+            start=start,
+            size=count,
+            static=list(map(self._static, op.outputs, split.outputs)),
+            shape=partial(self._result_dims, split, count),
+            runs=runs,
+            shaped_by=record.shaped_by,
+            holds=self.holds,
+            is_placed=split.is_placed,
+            turned=[key(tensor) in self._turned for tensor in operands(op)],
+            is_thin=self._is_thin(split),
+            each_turn=self._each_turn,
+        )
+        return record.chunk(chunk)
+
+    def _result_dims(self, split: Split, count: Any) -> list[Any]:
+        """The sizes of a chunk of the op's first output, which must have the axis."""
+        assert split.outputs[0]
+        return self._chunk_dims(split.op.outputs[0], split.outputs[0], count)
 
     def _is_thin(self, product: Split) -> bool:
         """Whether it multiplies a few rows by a whole matrix, in a CPU's own kernel."""
         op, planned = product.op, self._rules.sizes.planned
-        if product.inputs[1] or costs.is_gpu(op.device) or is_compiled():
+        target = self._target.on(op)
+        is_by_a_whole = op.type in traits.TURNING and not product.inputs[1]
+        if not is_by_a_whole or target.is_gpu or target.is_compiled:
             return False
         made = planned.elements(op.outputs[0]) * self._most / self._loop.length
         return _THIN * made <= planned.elements(op.inputs[1])
 
 
-def is_compiled() -> bool:
-    return control_flow.compiled_by_xla(tf.compat.v1.get_default_graph())
-
-
 def takes_a_shape(split: Split) -> bool:
-    """Whether an operand tells the op how many rows to make."""
-    is_spreading = split.op.type == "Tile" and not split.inputs[0]
-    return is_spreading or split.op.type in op_types.SHAPED_BY
-
-
-def _running_axes(op: tf.Operation) -> list[int] | None:
-    return static_axes(op.inputs[1], op.outputs[0].shape.rank)
+    """Whether the op must be told how many rows to make."""
+    return record_of(split.op).shaped_by is not None or not any(split.inputs)
 
 
 def _here(tensor: tf.Tensor) -> tf.Tensor:
@@ -294,7 +248,9 @@ def _here(tensor: tf.Tensor) -> tf.Tensor:
 
 def _is_short(tensor: tf.Tensor) -> bool:
     return (
-        tensor.op.type == "Const" and tensor.shape.rank <= 1 and tensor.shape.num_elements() <= 16
+        tensor.op.type in traits.CONSTANTS
+        and tensor.shape.rank <= 1
+        and tensor.shape.num_elements() <= 16
     )
 
 

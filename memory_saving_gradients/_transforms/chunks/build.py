@@ -9,11 +9,12 @@ from ..._analysis.buffers import Key, key
 from ..._analysis.effects import is_stateful
 from ..._analysis.sessions import waited_for
 from ..._analysis.step import Merged, parents_first, walk_back
+from ..._ops import traits
+from ..._ops.pooling import pool_again
 from ..._report import progress
 from ..._tensorflow import concrete, formulas, graphs
 from ..._tensorflow.host import on_host
 from ..edits import Edits
-from ..pooling import pool_again
 from .axes import Rules, operands
 from .body import Builder
 from .loop import ChunkLoop
@@ -23,8 +24,6 @@ from .tile_loop import TileLoop
 from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
-# They pick sizes out of a shape, or put them together again.
-_ON_SIZES = ("GatherV2", "Pack", "StridedSlice", "Unpack")
 
 # By a loop's form: its function, and the tensors that it was first given.
 Traced = dict[Hashable, tuple[Any, list[Key]]]
@@ -135,8 +134,8 @@ def _count_in_int64(shapes: Sequence[tf.Tensor], edits: Edits) -> None:
     """
     sizes = {key(tensor): tensor for tensor in shapes}
     for tensor in (pending := list(shapes)):
-        for op in (op for op in tensor.consumers() if op.type in _ON_SIZES):
-            if op.type == "Pack" or op.inputs[0] is tensor:
+        for op in tensor.consumers():
+            if op.type == "Pack" or (op.type in traits.PICKING_SIZES and op.inputs[0] is tensor):
                 pending += [t for t in op.outputs if key(t) not in sizes]
                 sizes |= {key(t): t for t in op.outputs}
     products = (op for t in sizes.values() for op in t.consumers() if op.type == "Prod")

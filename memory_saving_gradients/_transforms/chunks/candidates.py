@@ -6,10 +6,10 @@ from collections.abc import Container, Sequence
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
-from ..._analysis.layouts import is_channels_last
 from ..._analysis.shapes import Shapes
 from ..._analysis.step import Step, ancestry
-from ..._tensorflow import op_types
+from ..._ops import traits
+from ..._ops.common.images import is_channels_last
 
 # No shape or list of axes is longer.
 _SHAPE_ELEMENTS = 8
@@ -50,7 +50,7 @@ def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> li
     widest: dict[int, list[int]] = {}
     for tensor in tensors:
         shape = shapes.of(tensor)
-        if tensor.op.type in op_types.CONVOLUTIONS | op_types.INPUT_GRADIENTS and all(shape):
+        if tensor.op.type in traits.CONVOLUTIONS | traits.INPUT_GRADIENTS and all(shape):
             channels = shape[-1 if is_channels_last(tensor.op) else 1]
             widest.setdefault(math.prod(shape) // channels, []).append(shapes.bytes(tensor))
     found: list[list[tf.Tensor]] = []
@@ -80,7 +80,7 @@ def like_weights(ops: Sequence[tf.Operation], step: Step, shapes: Shapes) -> set
     for tensor in sums:
         is_new = tensor.op not in found
         found.add(tensor.op)
-        if is_new and tensor.op.type not in op_types.PRODUCTS:
+        if is_new and tensor.op.type not in traits.PRODUCTS:
             alike = (t for t in tensor.op.inputs if shapes.elements(t) == shapes.elements(tensor))
             sums += [t for t in alike if t.op not in found]
     needed = set(ops) if step.is_forward_only else ancestry(step.gradients)

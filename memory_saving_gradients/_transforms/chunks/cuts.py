@@ -16,9 +16,9 @@ import tensorflow as tf
 from ..._analysis.buffers import Key, key
 from ..._analysis.shapes import Shapes
 from ..._analysis.step import Step
-from ..._tensorflow import op_types
+from ..._ops import traits
+from ..._ops.common.windows import Stencil
 from .axes import Rules, operands
-from .windows import Stencil
 
 # A skip connection passes by a lower resolution, or by more convolutions than a residual block has.
 _BLOCK = 3
@@ -29,9 +29,9 @@ class Cuts:
         """Only the tensors `among` those can be cut."""
 
         def has_halo(op: tf.Operation) -> bool:
-            windows = rules.windows(op) if op.type in op_types.ALL_CONVOLUTIONS else ()
+            windows = rules.windows(op) if op.type in traits.ALL_CONVOLUTIONS else ()
             is_wide = any(isinstance(w, Stencil) and w.extent > (w.stride or 1) for w in windows)
-            return is_wide and op.type not in op_types.FILTER_GRADIENTS
+            return is_wide and op.type not in traits.FILTER_GRADIENTS
 
         self._bytes = rules.sizes.planned.bytes
         forward = [op for op in step.forward if op not in step.early]
@@ -96,7 +96,7 @@ class _Pass:
         widths = defaultdict[int, tuple[int, ...]](tuple)
         for op in ops:
             given = [t for t in operands(op) if t.op in self._depths]
-            if op.type in op_types.SHAPES:
+            if op.type in traits.SHAPES:
                 continue
             is_deeper = has_halo(op)
             depth = self._depths[op] = (

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from ..._analysis.buffers import key
-from ..._tensorflow import op_types
-from .axes import Axis, Rules, Split, is_banded, operands
-from .checks import size_checks
-from .labels import counted_value
+from ..._ops import traits
+from ..._ops.common.readings import Dims
+from ..._ops.common.symbols import Dim, Fact
+from .axes import Axis, Rules, Split, operands
 from .regions import Loop
-from .symbols import Dim, Fact
-from .whole_shapes import Dims, WholeShapes
+from .whole_shapes import WholeShapes
 
 
 class Guard:
@@ -89,21 +88,19 @@ class Guard:
         op, places, symbols = split.op, split.places(), self._symbols
         sizes = [self._size(*place) for place in places]
         is_plain = all(self._rules.is_plain(*place) for place in places)
-        yield from size_checks(split, self._shapes)
+        yield from self._shapes.checks(split)
         for at, dim in split.ones:
             yield symbols.equal(self.dims((*operands(op), *op.outputs)[at])[dim], 1)
         # These depend on where a chunk starts, or would count a broadcast row once in each chunk.
-        is_placed = op.type in op_types.DRAWS or counted_value(op) is not None
-        is_placed |= is_banded(op, split.outputs[0])
-        if is_placed or not all(split.outputs) or not is_plain:
+        if split.is_placed or not all(split.outputs) or not is_plain:
             yield from (self._fits(*place) for place in places)
-        if op.type in op_types.RESHAPES:
+        if op.type in traits.RESHAPES:
             steps = (
                 symbols.product([self._factors(t, axis)[1], *self.dims(t)[axis.dim + 1 :]])
                 for t, axis in places
             )
             yield symbols.equal(*steps)
-        if is_plain and op.type in op_types.BROADCASTING:
+        if is_plain and op.type in traits.BROADCASTING:
             yield symbols.equal(sizes[-1], symbols.broadcast(sizes))
-        elif is_plain or op.type not in op_types.RESHAPES:
+        elif is_plain or op.type not in traits.RESHAPES:
             yield from (symbols.equal(size, sizes[0]) for size in sizes)

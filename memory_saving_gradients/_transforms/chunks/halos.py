@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 
-from ..._analysis import costs
+from ..._ops.common.spans import Span, are_same
+from ..._ops.common.windows import Placed
 from .axes import Rules, Split
 from .regions import Loop
-from .spans import Span, are_same
 from .tiling import Place, places_of, planned_cover, tensor_at
-from .windows import Placed
 
 # A halo depends on how a tile's ends fall among the strides. Tiles of these rows meet every case.
 _TRIED_ROWS = (1, 2.3, 5.7)
@@ -16,8 +15,8 @@ _MOST_TILES = 512
 
 
 class Halos:
-    def __init__(self, loop: Loop, rules: Rules, is_compiled: bool) -> None:
-        self._shapes, self._is_compiled = rules.sizes.planned, is_compiled
+    def __init__(self, loop: Loop, rules: Rules) -> None:
+        self._shapes, self._target = rules.sizes.planned, rules.target
         self._shares = defaultdict[tuple[Split, int], float](float)
         self._places = {split: places_of(split) for split in loop.splits}
         self.rows = 0
@@ -46,21 +45,21 @@ class Halos:
         frames, places, found = self._cover.frames[split], self._places[split], []
         for at, span in frames.items():
             tensor, axis = tensor_at(places[at]), places[at][1]
-            made = self._made.get(places[at])
+            made, is_gpu = self._made.get(places[at]), self._target.on(tensor.op).is_gpu
             runs = math.prod(self._shapes.of(tensor)[: axis.dim + 1]) // axis.length[0]
-            is_view = runs == 1 and not costs.is_gpu(tensor.device)
+            is_view = runs == 1 and not is_gpu
             count = int(made is not None and not are_same(made, span) and not is_view)
             # A mask takes a result, and on a CPU zeros too.
             is_masked = split in self._cover.owned and at == max(frames)
-            count += is_masked * (1 if costs.is_gpu(tensor.device) else 2)
+            count += is_masked * (1 if is_gpu else 2)
             count += isinstance(split.window, Placed) and at == split.window.whole >= len(
                 split.inputs
             )
             # XLA fuses these into an op, unless that is a library's kernel.
-            is_fused = self._is_compiled and not split.window
+            is_fused = self._target.is_compiled and not split.window
             found += (
                 [(at, self._shapes.bytes(tensor))]
-                * (min(count, 1) if self._is_compiled else count)
+                * (min(count, 1) if self._target.is_compiled else count)
                 * (not is_fused)
             )
         return found

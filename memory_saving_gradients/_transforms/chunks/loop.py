@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import loops, op_types
+from ..._ops import traits
+from ..._tensorflow import loops
 from ..gates import Gate
 from .axes import Axis, Rules, operands
-from .body import Builder, is_compiled, takes_a_shape, times
+from .body import Builder, takes_a_shape, times
 from .guard import Guard
 from .regions import Loop
 from .sizing import is_written_in_place
@@ -30,7 +31,7 @@ class ChunkLoop(Builder):
         self.holds, self._length = build(guard.holds), build(guard.length)
         made = [(s.op.outputs[0], s.outputs[0]) for s in loop.splits if takes_a_shape(s)]
         exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
-        self._in_place = [key(t) for t, _ in exits if is_written_in_place(t, rules.sizes.planned)]
+        self._in_place = [key(t) for t, _ in exits if is_written_in_place(t, rules)]
         sliced = [(tensor, axis) for tensor, axis in loop.entries if axis]
         self._dims = {key(t): [*map(build, guard.dims(t))] for t, _ in (*sliced, *made, *exits)}
         self._cuts = {
@@ -39,7 +40,7 @@ class ChunkLoop(Builder):
             if axis
         }
         merged = [place for place in sliced if not rules.is_plain(*place)]
-        drawn = [(tensor, axis) for tensor, axis in made if tensor.op.type in op_types.DRAWS]
+        drawn = [(tensor, axis) for tensor, axis in made if tensor.op.type in traits.DRAWS]
         self._around = {
             (key(t), axis): [*map(build, guard.around(t, axis))]
             for t, axis in (*merged, *drawn, *exits)
@@ -57,7 +58,7 @@ class ChunkLoop(Builder):
         """The exits, whole."""
         loop, length, rows = self._loop, self._length, self._rows()
         trips = (length + rows - 1) // rows
-        is_even = is_compiled() or (isinstance(length, int) and not length % rows)
+        is_even = self._target.is_compiled or (isinstance(length, int) and not length % rows)
         self._static_rows = rows if is_even and isinstance(rows, int) else None
         exits = [(split, at, split.op.outputs[at]) for split, at in loop.exits]
 
@@ -100,7 +101,7 @@ class ChunkLoop(Builder):
         """XLA allocates a list whole. With no gate, it would make every loop's lists at once."""
         if key(tensor) in self._in_place:
             return self._empty_whole(tensor, axis, gate)
-        if not is_compiled():
+        if not self._target.is_compiled:
             return loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
         before, after = self._around[key(tensor), axis]
         return loops.split_rows(gate.zeros([trips, rows, before, after], tensor.dtype))
@@ -110,8 +111,8 @@ class ChunkLoop(Builder):
         length, most = self._length, self._most
         if isinstance(length, int):
             divisor = next(rows for rows in range(most, 0, -1) if not length % rows)
-            return divisor if is_compiled() or 4 * divisor >= 3 * most else most
-        if not is_compiled():
+            return divisor if self._target.is_compiled or 4 * divisor >= 3 * most else most
+        if not self._target.is_compiled:
             return most
         candidates = tf.range(1, most + 1)
         return tf.reduce_max(tf.where(tf.equal(length % candidates, 0), candidates, 1))

@@ -11,8 +11,8 @@ from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.sessions import waited_for
 from ..._analysis.step import Merged, Step
+from ..._ops import traits
 from ..._planner.problem import Chunks
-from ..._tensorflow import op_types
 from .axes import operands
 from .regions import Loop, Regions, untransposed
 
@@ -94,7 +94,7 @@ def _dependencies(
             return [*values(node.inputs), *node.control_inputs, *shapes(made)]
         if node in sizers:
             return shapes(operands(node))
-        if node.type in op_types.V1_CONTROL_FLOW:
+        if node.type in traits.V1_CONTROL_FLOW:
             others = (op for op in waited_for(node) if op not in regions.gone)
             return [*values(t for t in node.inputs if key(t) in makers), *others]
         is_stateful = effects.is_stateful(node.type)

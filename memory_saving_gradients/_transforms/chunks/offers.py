@@ -7,15 +7,16 @@ from itertools import pairwise
 
 import tensorflow as tf
 
-from ..._analysis import costs, effects
+from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.constants import folded_ops
 from ..._analysis.extract import Extraction, Reading
+from ..._ops import traits
 from ..._planner.menu import Candidate, Item, Lead, Offer
 from ..._planner.simulator import simulate
 from ..._report import progress
 from ..._report.units import format_bytes
-from ..._tensorflow import functions, op_types, runtime
+from ..._tensorflow import functions, runtime
 from ..change import Change
 from ..edits import Edits
 from .axes import Axis, Rules
@@ -61,7 +62,7 @@ def why_off(reading: Reading) -> str | None:
 
 def least_bytes(extraction: Extraction) -> int:
     """A smaller tensor has not two chunks that keep the device busy."""
-    return 2 * costs.least_chunk_bytes(extraction.devices[0])
+    return 2 * extraction.step.target._replace(device=extraction.devices[0]).rates.least_chunk
 
 
 def _rows(regions: Regions | None) -> dict[tf.Operation, int]:
@@ -178,7 +179,7 @@ class Chunking:
         whole = (tensor for tensor in large if rows.get(tensor.op, 1) < LONG_ENOUGH)
         ops = {op for tensor in whole for op in (tensor.op, *tensor.consumers())}
         # Those are left to the search for tiles.
-        has_images = any(op.type in op_types.ALL_CONVOLUTIONS for op in ops)
+        has_images = any(op.type in traits.ALL_CONVOLUTIONS for op in ops)
         return not has_images and any(map(self._windowed.windows, ops))
 
     def _spared(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> int:
@@ -224,7 +225,7 @@ class Chunking:
         biggest = max(self.survey.tensors, key=sizes.planned.bytes, default=None)
         if biggest is None:
             return best
-        fed = (t for op in self.survey.ops if op.type in op_types.FED for t in op.outputs)
+        fed = (t for op in self.survey.ops if op.type in traits.FED for t in op.outputs)
         for batch in {size for t in fed if effects.is_data(t.dtype) for size in sizes.of(t)[:1]}:
             # The largest tensor's first dimension may be the batch merged with a length.
             pairs = list(zip((*sizes.of(biggest), sizes.one)[0], batch, strict=True))

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import op_types
+from ..._ops import checks_entries, traits
 from .axes import Axis, Rules, Split, operands
 from .whole_shapes import WholeShapes
 
@@ -71,7 +71,11 @@ def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
     Tied embeddings come so. Grappler folds such a transpose into its reader, but not into a loop.
     """
     op = effects.viewed(entry).op
-    if op.type != "Transpose" or entry.shape.rank != 2 or not entry.shape.is_fully_defined():
+    if (
+        op.type not in traits.TRANSPOSES
+        or entry.shape.rank != 2
+        or not entry.shape.is_fully_defined()
+    ):
         return None
     order = tf.get_static_value(op.inputs[1])
     is_same = op.outputs[0].shape == entry.shape and op.outputs[0].dtype == entry.dtype
@@ -83,7 +87,9 @@ def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
         for t, a in zip(operands(s.op), s.inputs, strict=True)
         if t is entry
     )
-    return op.inputs[0] if all(s.op.type == "MatMul" and not axis for s, axis in reads) else None
+    return (
+        op.inputs[0] if all(s.op.type in traits.TURNING and not axis for s, axis in reads) else None
+    )
 
 
 def find_regions(
@@ -146,7 +152,7 @@ def _only_sized(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     among, found = set(ops), set[tf.Operation]()
     for op in reversed(ops):
         readers = [reader for t in op.outputs for reader in t.consumers() if reader in among]
-        if readers and all(r.type in op_types.SHAPES or r in found for r in readers):
+        if readers and all(r.type in traits.SHAPES or r in found for r in readers):
             found.add(op)
     return found
 
@@ -230,7 +236,7 @@ class _Finder:
     def _note(self, op: tf.Operation) -> None:
         inputs = operands(op)
         shape_after = (self._shape_after.get(key(t), self._after.get(t.op, 0)) for t in inputs)
-        if op.type in op_types.SHAPES:
+        if op.type in traits.SHAPES:
             self._after[op] = reduce(or_, shape_after, 0)
             return
         after = reduce(
@@ -247,9 +253,9 @@ class _Finder:
         is_choice = comparisons.is_choice(
             op.type, [t.dtype for t in inputs], [t.dtype for t in op.outputs]
         )
-        is_near = distance < _NEAR and op.type not in op_types.PRODUCTS and not is_choice
+        is_near = distance < _NEAR and op.type not in traits.PRODUCTS and not is_choice
         # An operand that is itself a shape is needed for its value.
-        by_value = op.type in op_types.SIZED_BY_VALUES
+        by_value = op.type in traits.SIZED_BY_VALUES
         sized = (
             self._after.get(t.op, 0)
             for t in inputs
@@ -258,7 +264,7 @@ class _Finder:
         own = reduce(or_, (*shape_after, *sized), 0)
         for tensor, small in zip(op.outputs, is_small, strict=True):
             # A bad index must raise its error, so that op runs even if only its shape is read.
-            is_idle = op in self._unread and op_types.checks_entries(op)
+            is_idle = op in self._unread and checks_entries(op)
             if small and is_near and self._may_join(op) and not is_idle:
                 self._near[key(tensor)] = distance + 1
             if not small or key(tensor) in self._near:
@@ -294,7 +300,7 @@ class _Finder:
         ]
 
     def _is_made_again(self, tensor: tf.Tensor, reader: tf.Operation) -> bool:
-        is_tied = reader in self._tied or reader.type in op_types.POOLING_GRADIENTS
+        is_tied = reader in self._tied or reader.type in traits.POOLING_GRADIENTS
         return key(tensor) in self._near and (is_tied or key(tensor) not in (self._cuts or ()))
 
     def _made(self, split: Split, children: list[Split | None]) -> _Node | None:
@@ -305,7 +311,7 @@ class _Finder:
                 spoiled = max(spoiled, node.spoiled)
                 continue
             # A tie must have both its sides from one run.
-            is_tied = op.type in op_types.POOLING_GRADIENTS or comparisons.may_tie(op)
+            is_tied = op.type in traits.POOLING_GRADIENTS or comparisons.may_tie(op)
             if is_tied and key(tensor) in self._shape_after:
                 return None
             spoiled = max(spoiled, self._bytes(tensor) if key(tensor) in self._inside else 0)
@@ -314,7 +320,7 @@ class _Finder:
         after = reduce(or_, (self._after.get(before, 0) for before in self._waits(op)), after)
         bit = 1 << len(self._splits)
         self._splits.append(split)
-        self._products |= bit if op.type in op_types.PRODUCTS else 0
+        self._products |= bit if op.type in traits.PRODUCTS else 0
         nodes = (self._nodes[child] for child in children if child)
         fresh = reduce(or_, (n.bit | n.fresh for n in nodes if n and n.after == after), 0)
         return _Node(bit, closure | bit, after, entries, spoiled, fresh)
@@ -334,7 +340,7 @@ class _Finder:
                 gone.update([op] if any(key(t) in self._shape_after for t in op.outputs) else [])
                 continue
             reads, waits = operands(op), self._waits(op)
-            if op.type in op_types.SHAPES and any(key(t) in self._shape_after for t in reads):
+            if op.type in traits.SHAPES and any(key(t) in self._shape_after for t in reads):
                 sizers.append(op)
                 reads = self._sized_by(reads)
             elif op in self._sinks and op not in running and (split := self._best(op, groups)):
@@ -366,7 +372,7 @@ class _Finder:
         for loop in loops:
             made = [t for s in loop.splits for t in s.op.outputs if key(t) in self._inside]
             joined = sum(self._bytes(s.op.outputs[at]) for s, at in loop.exits if s.outputs[at])
-            spared = sum(self._bytes(t) for t in made if t.op.type not in op_types.VIEWS)
+            spared = sum(self._bytes(t) for t in made if t.op.type not in traits.VIEWS)
             if not _has_length(loop, self._rules):
                 self._refuse(map(key, made), "has its axis merged with sizes that are open")
             elif spared < _LEAST_GAIN * joined and self._cuts is None:

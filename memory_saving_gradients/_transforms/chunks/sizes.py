@@ -10,11 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis.effects import through_identities
-from ..._analysis.shapes import Shape, Shapes
-from ..._tensorflow import graphs, op_types
-
-# One dimension's size at the planned shapes, and then at the others if any shape is open.
-Size = tuple[int, ...]
+from ..._analysis.shapes import Shapes
+from ..._ops import traits
+from ..._ops.common.readings import Shape, Size
+from ..._tensorflow import graphs
 
 
 class Sizes:
@@ -63,7 +62,7 @@ class Sizes:
         """Not if a size depends on the data or on a loop, or if the graph leaves a rank open."""
         tensors = (*map(through_identities, op.inputs), *op.outputs)
         is_ranked = all(t.op in self._kept or t.shape.rank == len(self.of(t)) for t in tensors)
-        is_known = op.type not in op_types.SOURCES and op in self.planned
+        is_known = op.type not in traits.SOURCES and op in self.planned
         return is_known and is_ranked and self._unsure.isdisjoint(t.op for t in tensors)
 
     def value(self, tensor: tf.Tensor) -> Any:

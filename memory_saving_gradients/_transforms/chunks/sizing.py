@@ -8,17 +8,17 @@ from operator import or_
 
 import tensorflow as tf
 
-from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._analysis.scratch import scratch_bytes, scratch_of_tiles, unfolds
+from ..._analysis.scratch import scratch_bytes
 from ..._analysis.shapes import Shapes
+from ..._ops import record_of, traits
+from ..._ops.common.spans import MOST_ENTRIES
+from ..._ops.draws import is_drawn_at_once
 from ..._planner.problem import Chunks
-from ..._tensorflow import cards, control_flow, op_types
-from . import unfolding
+from ..._target import Target
 from .axes import Rules, Split, operands
 from .halos import Halos
 from .regions import Loop
-from .spans import MOST_ENTRIES
 
 # A CPU runs the body's ops side by side, which may add this many of its largest tensors.
 # A GPU runs them in turn. There one is added, for Grappler's copy in another layout, or for the
@@ -35,33 +35,33 @@ _LAUNCHES_OF_A_DRAW = 15
 
 
 def measure(
-    loop: Loop, rules: Rules, price: Callable[[tf.Operation], float], is_compiled: bool
+    loop: Loop, rules: Rules, price: Callable[[tf.Operation], float]
 ) -> tuple[Chunks, float]:
     """With the fewest rows that keep the device busy. Also its seconds, without the turns."""
-    shapes, device = rules.sizes.planned, loop.splits[-1].op.device
-    halos = Halos(loop, rules, is_compiled) if loop.has_windows else None
+    shapes, target = rules.sizes.planned, rules.target.on(loop.splits[-1].op)
+    halos = Halos(loop, rules) if loop.has_windows else None
     # Tiles' ops wait for each other, and XLA has an order of its own.
-    is_queued = costs.is_gpu(device) and not (halos or is_compiled)
+    is_queued = target.is_gpu and not (halos or target.is_compiled)
     in_order = _breadth_first(loop) if is_queued else loop
-    own = _Tally(in_order, shapes, price, is_compiled, halos, lambda *_: 1)
+    own = _Tally(in_order, shapes, price, target, halos, lambda *_: 1)
     joins = [split.op.outputs[at] for split, at in loop.exits if split.outputs[at]]
     joined, sums = sum(map(shapes.bytes, joins)), own.sums
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
     # A sum's next term is there beside it.
-    fixed = (1 if costs.is_gpu(device) else 2) * own.kernel + min(sum(sums), _LAGGING * max(sums))
-    read_again = (weights + own.copied) * (1 if costs.is_gpu(device) else _PACKING)
-    turn = costs.overhead(device, own.launches + len(loop.exits), read_again + 4 * sum(sums))
-    work = own.work + costs.overhead(device, 0, 6 * joined)
+    fixed = (1 if target.is_gpu else 2) * own.kernel + min(sum(sums), _LAGGING * max(sums))
+    read_again = (weights + own.copied) * (1 if target.is_gpu else _PACKING)
+    turn = target.rates.seconds(own.launches + len(loop.exits), read_again + 4 * sum(sums))
+    work = own.work + target.rates.seconds(0, 6 * joined)
     if halos:
-        overlap = _Tally(loop, shapes, price, is_compiled, halos, halos.share)
+        overlap = _Tally(loop, shapes, price, target, halos, halos.share)
         fixed, turn = fixed + overlap.peak, turn + overlap.work
-    listed = [] if halos else [t for t in joins if not is_written_in_place(t, shapes)]
+    listed = [] if halos else [t for t in joins if not is_written_in_place(t, rules)]
     fixed += 2 * sum(map(shapes.bytes, listed))
-    turns = min(_OVERHEAD * work / turn, own.largest / costs.least_chunk_bytes(device))
+    turns = min(_OVERHEAD * work / turn, own.largest / target.rates.least_chunk)
     entries = max(shapes.elements(t) for split in loop.splits for t, _ in split.places())
     least_turns = max(math.ceil(entries / MOST_ENTRIES), Chunks.least_turns)
     rows = math.ceil(loop.length / max(int(turns), least_turns))
-    lists = 0 if is_compiled else len(listed)
+    lists = 0 if target.is_compiled else len(listed)
     chunks = Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK)
     return replace(chunks, overlap=halos.rows if halos else 0, least_turns=least_turns), work
 
@@ -75,7 +75,7 @@ def _breadth_first(loop: Loop) -> Loop:
     depths: dict[tf.Operation, int] = {}
     for split in loop.splits:
         op = split.op
-        before = depths if op.type in op_types.DRAWS else [t.op for t in operands(op)]
+        before = depths if op.type in traits.DRAWS else [t.op for t in operands(op)]
         depths[op] = 1 + max((depths.get(other, 0) for other in before), default=0)
     return replace(loop, splits=sorted(loop.splits, key=lambda split: depths[split.op]))
 
@@ -88,12 +88,12 @@ class _Tally:
         loop: Loop,
         shapes: Shapes,
         price: Callable[[tf.Operation], float],
-        is_compiled: bool,
+        target: Target,
         halos: Halos | None,
         share: Callable[[Split, int], float],
     ) -> None:
-        self._shapes, self._is_compiled, self._is_tiled = shapes, is_compiled, bool(halos)
-        self._is_gpu = costs.is_gpu(device := loop.splits[-1].op.device)
+        self._shapes, self._target, self._is_tiled = shapes, target, bool(halos)
+        is_compiled = target.is_compiled
         self.largest = self.kernel = self.copied = self.launches = 0
         self.sums, self.work = [0], 0.0
         owner: dict[Key, Key] = {}
@@ -124,7 +124,7 @@ class _Tally:
             made = {k: int(size * part) for k, size in made.items() if all(axes)}
             read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
             dead = [k for k in read if k in alive and last[k] == at]
-            may_reuse = op.type in (op_types.ELEMENTWISE if is_compiled else op_types.IN_PLACE)
+            may_reuse = op.type in (traits.ELEMENTWISE if is_compiled else traits.IN_PLACE)
             is_reused = (
                 may_reuse
                 and made
@@ -134,12 +134,12 @@ class _Tally:
                 )
             )
             scratch = int(self._scratch(op) * part)
-            unfolded = max(unfolded, scratch * (op.type in op_types.BATCHED))
+            unfolded = max(unfolded, scratch if record_of(op).batched else 0)
             if halos:
                 copies = halos.copies(split)
                 copied = sum(int(size * share(split, place)) for place, size in copies)
                 scratch, self.launches = scratch + copied, self.launches + 2 * len(copies)
-                self.work += costs.overhead(device, 0, 2 * copied)
+                self.work += target.rates.seconds(0, 2 * copied)
             size = sum(made.values())
             is_entropy = op.type == "SparseSoftmaxCrossEntropyWithLogits" and not is_compiled
             if is_entropy and owner.get(logits := key(operands(op)[0]), logits) in dead:
@@ -149,8 +149,10 @@ class _Tally:
             used, self.largest = sum(alive.values()), max(self.largest, size)
         if not is_compiled:
             # On a CPU, a convolution's two gradients also unfold their images side by side.
-            lagging = self.largest * (1 if self._is_gpu else _LAGGING)
-            peak += min(lagging, _side_by_side(loop, shapes, share)) + unfolded * (not self._is_gpu)
+            lagging = self.largest * (1 if target.is_gpu else _LAGGING)
+            peak += min(lagging, _side_by_side(loop, shapes, share)) + unfolded * (
+                not target.is_gpu
+            )
         self.peak = peak + drawn
 
     def _drawn(self, split: Split) -> int:
@@ -159,26 +161,21 @@ class _Tally:
         It reads nothing, so it may run at any time in the turn.
         """
         op, axis = split.op, split.outputs[0]
-        if op.type not in op_types.DRAWS or not axis or self._is_compiled:
+        if op.type not in traits.DRAWS or not axis or self._target.is_compiled:
             return 0
         runs = math.prod(self._shapes.of(op.outputs[0])[: axis.dim])
-        self.launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(op) else runs)
-        return is_drawn_at_once(op) * self._shapes.bytes(op.outputs[0]) * 5 // 4
+        self.launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(self._target) else runs)
+        return is_drawn_at_once(self._target) * self._shapes.bytes(op.outputs[0]) * 5 // 4
 
     def _scratch(self, op: tf.Operation) -> int:
         """What shrinks with the chunk. The rest goes to `kernel`."""
-        scratch, workspace = scratch_bytes(op, self._shapes, self._is_compiled)
-        fixed = 0
-        if self._is_gpu and (self._is_compiled or op.type in op_types.ALL_CONVOLUTIONS):
+        target, in_a_loop = self._target, record_of(op).loop_scratch
+        (scratch, workspace), fixed = scratch_bytes(op, self._shapes, target), 0
+        if target.is_gpu and (target.is_compiled or op.type in traits.ALL_CONVOLUTIONS):
             fixed, scratch = workspace, scratch - workspace
-        elif not (self._is_gpu or self._is_compiled) and op.type in op_types.BATCHED:
-            if unfolding.is_avoided(op):
-                fixed, scratch = unfolding.kernel_copies(op), unfolding.scratch(op, self._shapes)
-                self.copied += fixed
-            elif self._is_tiled:
-                fixed, scratch = scratch_of_tiles(op, self._shapes)
-            elif unfolds(op):
-                fixed, scratch = scratch, 0
+        elif target.has_native_cpu_kernels and in_a_loop:
+            fixed, scratch, copied = in_a_loop(op, self._shapes, target, self._is_tiled)
+            self.copied += copied
         self.kernel = max(self.kernel, fixed)
         return scratch
 
@@ -202,17 +199,11 @@ def _side_by_side(loop: Loop, shapes: Shapes, share: Callable[[Split, int], floa
     )
 
 
-def is_written_in_place(result: tf.Tensor, shapes: Shapes) -> bool:
+def is_written_in_place(result: tf.Tensor, rules: Rules) -> bool:
     """A small one is joined through a list and a transpose: quicker, but two more copies."""
-    return shapes.bytes(result) >= 2 * costs.least_chunk_bytes(result.device)
-
-
-def is_drawn_at_once(draw: tf.Operation) -> bool:
-    """Whether one compiled kernel makes all the runs of a chunk, in a step that is not compiled."""
-    is_compiled = control_flow.compiled_by_xla(draw.graph)
-    return not is_compiled and cards.can_compile(costs.device_name(draw.device))
+    return rules.sizes.planned.bytes(result) >= 2 * rules.target.on(result.op).rates.least_chunk
 
 
 def is_view(op: tf.Operation, shapes: Shapes) -> bool:
     is_same = bool(op.inputs) and shapes.elements(op.inputs[0]) == shapes.elements(op.outputs[0])
-    return op.type in op_types.VIEWS or (op.type in op_types.MAYBE_VIEWS and is_same)
+    return op.type in traits.VIEWS or (op.type in traits.MAYBE_VIEWS and is_same)

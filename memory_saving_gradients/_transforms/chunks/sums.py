@@ -14,12 +14,10 @@ from ..._analysis.buffers import Key, key
 from ..._analysis.extract import Reading
 from ..._analysis.shapes import ops_of
 from ..._analysis.step import GradientCall, find_step, parents_first, walk_back
-from ..._tensorflow import formulas, graphs, op_types
-from ..copies import copy_op
+from ..._ops import traits
+from ..._tensorflow import formulas, graphs
+from ..._tensorflow.copies import copy_op
 from ..edits import Edits
-
-_LINEAR = op_types.MATMULS | (op_types.VIEWS - {"Bitcast"})
-_LINEAR |= {"Cast", "Einsum", "Mul", "Neg", "Sum", "Transpose"}
 
 
 def taken_apart(reading: Reading, edits: Edits) -> Reading:
@@ -58,7 +56,7 @@ def _take_apart(
 ) -> None:
     among = dict.fromkeys(ops)
     for op in (op for op in among if op.type == "AddN" and is_large(op.outputs[0])):
-        is_turned = {effects.viewed(term).op.type == "Transpose" for term in op.inputs}
+        is_turned = {effects.viewed(term).op.type in traits.TRANSPOSES for term in op.inputs}
         if len(is_turned) > 1 and (readers := _linear_readers(op, among, is_large)):
             with op.graph.as_default(), formulas.unrecorded(), op.graph.name_scope(None):
                 _distribute(op, readers, is_large, edits)
@@ -72,14 +70,14 @@ def _linear_readers(
     for op in found:
         if op.outputs and is_large(op.outputs[0]):
             readers = [
-                r for r in op.outputs[0].consumers() if r in among and r.type not in op_types.SHAPES
+                r for r in op.outputs[0].consumers() if r in among and r.type not in traits.SHAPES
             ]
             if not readers:
                 return []
             found += readers
     for op in found[1:]:
         at = [index for index, tensor in enumerate(op.inputs) if tensor.op in found]
-        is_linear = op.type in _LINEAR or (op.type == "RealDiv" and at == [0])
+        is_linear = op.type in traits.DISTRIBUTIVE or (op.type == "RealDiv" and at == [0])
         if len(at) > 1 or not is_linear or not op.outputs[0].dtype.is_floating:
             return []
     return found[1:]

@@ -14,11 +14,11 @@ from ..._analysis import costs, effects, recomputable
 from ..._analysis.buffers import Key, key
 from ..._analysis.extract import Extraction, Reading
 from ..._analysis.step import parents_first, walk_back
-from ..._analysis.xla import needs_data_gates
+from ..._ops import traits
 from ..._planner.menu import Offer
 from ..._planner.problem import Chunks
 from ..._report import progress
-from ..._tensorflow import functions, graphs, op_types
+from ..._tensorflow import functions, graphs
 from ..change import Change
 from ..edits import Edits
 from .axes import Rules
@@ -68,8 +68,7 @@ class Survey:
         """The rows are offered so that the loops add at most `allowed` seconds, if they can."""
         if regions is None:
             return Priced(math.inf, tuple)
-        is_compiled = self.reading.plain.problem.is_serial
-        measures = [measure(loop, regions.rules, self.price, is_compiled) for loop in regions.loops]
+        measures = [measure(loop, regions.rules, self.price) for loop in regions.loops]
         spared = sum(map(self.price, regions.gone))
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
@@ -113,14 +112,15 @@ class Survey:
     def rules(self) -> Rules:
         step, plain = self.reading.step, self.reading.plain
         # Of the clusters that TensorFlow picks, it is not known which kernel makes a draw.
-        is_mixed = needs_data_gates(step.graph) and not plain.problem.is_serial
+        is_mixed = step.target.is_clustered and not step.target.is_compiled
         is_philox = all(re.search("/[cg]pu:", device) for device in plain.devices)
         own = {*step.forward, *step.backward}
         # What a whole step leaves out is another phase's.
         barred = {
             op for op in self.ops if op in self.taken or (step.surroundings and op not in own)
         }
-        return Rules(Sizes(self.ops, self.reading.shapes), is_philox and not is_mixed, barred)
+        sizes = Sizes(self.ops, self.reading.shapes)
+        return Rules(sizes, step.target, is_philox and not is_mixed, barred)
 
     @cached_property
     def tensors(self) -> list[tf.Tensor]:
@@ -128,7 +128,7 @@ class Survey:
         reading, step = self.reading, self.reading.step
         own = {*step.forward, *step.backward}
         for op in () if step.surroundings else self.ops:
-            is_made = any(t.op in own and t.op.type not in op_types.SOURCES for t in op.inputs)
+            is_made = any(t.op in own and t.op.type not in traits.SOURCES for t in op.inputs)
             if is_made and not effects.is_stateful(op.type):
                 own.add(op)
         kept = {op for op, verdict in reading.verdicts.items() if verdict in recomputable.SAVED}
@@ -142,7 +142,7 @@ class Survey:
         ops = (op for op in self.ops if op in own and op not in kept and op not in weights)
         # A view of an input takes no memory.
         return [
-            t for op in ops for t in op.outputs if effects.viewed(t).op.type not in op_types.SOURCES
+            t for op in ops for t in op.outputs if effects.viewed(t).op.type not in traits.SOURCES
         ]
 
     @cached_property
@@ -156,7 +156,7 @@ class Survey:
         if op in self._costs:
             return self._costs[op]
         is_free = op not in shapes or self.reading.plain.buffers.is_view(op) or is_view(op, shapes)
-        return 0.0 if is_free else costs.seconds(op, shapes)
+        return 0.0 if is_free else costs.seconds(op, shapes, self.reading.step.target)
 
 
 def _balanced(rows: int, chunks: Chunks) -> int:

@@ -1,24 +1,23 @@
 """Builds one loop over tiles: chunks whose ops read other rows than they write."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ..._analysis import costs
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import graphs, op_types
+from ..._ops import record_of, traits
+from ..._ops.common.emitting import Rows, Tile, masked
+from ..._ops.common.spans import Span, are_same, ceil_div, is_open, is_same, where
+from ..._tensorflow import graphs
 from ..._tensorflow.host import on_host
-from . import placing
 from .axes import Axis, Rules, Split, operands
-from .body import Builder, is_compiled, times
+from .body import Builder, times
 from .regions import Loop
-from .spans import Span, are_same, ceil_div, is_open, is_same, where
 from .tiling import Extents, Place, cover, places_of, tensor_at
 from .whole_shapes import WholeShapes
-from .windows import Indexed, Placed
 
 Values = dict[tuple[Key, Axis | None], tf.Tensor]
 
@@ -114,13 +113,13 @@ class TileLoop(Builder):
             for tensor, axis, output in zip(op.outputs, split.outputs, outputs, strict=True):
                 (values if axis else sums)[key(tensor), axis] = output
             made = next(output for output in outputs if output is not None).op
-            is_gpu = costs.is_gpu(op.device)
-            if op.type not in op_types.VIEWS:
+            is_gpu = self._target.on(op).is_gpu
+            if op.type not in traits.VIEWS:
                 self._in_turn(made)
                 # A CPU's cores work on a convolution's two gradients side by side.
-                is_awaited = is_gpu or (any(split.outputs) and op.type not in op_types.PRODUCTS)
+                is_awaited = is_gpu or (any(split.outputs) and op.type not in traits.PRODUCTS)
                 self._previous = made if is_awaited else self._previous
-            if is_gpu and made.type in op_types.WITH_LAYOUT:
+            if is_gpu and made.type in traits.WITH_LAYOUT:
                 # Grappler would turn it to channels first, and hold tiles in both layouts.
                 graphs.shield_from_grappler(made)
         return values | sums
@@ -128,7 +127,11 @@ class TileLoop(Builder):
     def _in_turn(self, op: tf.Operation) -> None:
         """TensorFlow runs an op as soon as it can, and would hold a crop or a broadcast long."""
         previous = self._previous
-        if previous and not is_compiled() and all(previous is not t.op for t in op.inputs):
+        if (
+            previous
+            and not self._target.is_compiled
+            and all(previous is not t.op for t in op.inputs)
+        ):
             graphs.add_control_input(op, previous)
 
     def _each_turn(self, value: tf.Tensor) -> tf.Tensor:
@@ -136,47 +139,25 @@ class TileLoop(Builder):
         return tf.where(self._index < 0, tf.zeros_like(value), value)
 
     def _tile(self, split: Split, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor | None]:
-        op, window, frames, places = (
-            split.op,
-            split.window,
-            self._cover.frames[split],
-            places_of(split),
-        )
+        op, frames, places = split.op, self._cover.frames[split], places_of(split)
         last, owned = frames[max(frames)], self._cover.owned.get(split)
-        emit: Callable[..., Sequence[tf.Tensor]] = partial(
-            self._emit, split, start=self._here(last.start), count=last.size
-        )
-        rows = {at: placing.Rows(self._here(s.start), s.size) for at, s in frames.items()}
-        lengths = {at: self._lengths[place] for at, place in places.items()}
-        if op.type in op_types.FILLED_LIKE:
-            value = self._each_turn(tf.cast(op_types.FILLED_LIKE[op.type], inputs[0].dtype))
-            return [tf.ensure_shape(tf.fill(tf.shape(inputs[0]), value), inputs[0].shape)]
-        if op.type == "Fill":
-            inputs[1] = self._each_turn(inputs[1])
-        if isinstance(window, Placed):
-            offsets = window.offsets(lengths, self._numbers[split])
-            parts = placing.placed(op, window, inputs, rows, lengths, offsets)
-            return [self._shaped(part, *pair) for part, pair in _with_outputs(parts, split)]
-        if isinstance(window, Indexed):
-            ((at, place),) = places.items()
-            if owned:
-                start, stop = self._here(owned.start), self._here(owned.stop)
-                dim = place[1].dim
-                return [placing.gathered(op, dim, inputs, rows[at], lengths[at], start, stop)]
-            dims = self._chunk_dims(op.outputs[0], place[1], last.size)
-            part = placing.scattered(op, place[1].dim, inputs, rows[at], lengths[at], dims)
-            return [self._shaped(part, op.outputs[0], place[1])]
+        if split.window and (emit := record_of(op).tile):
+            tile = Tile(
+                op,
+                inputs,
+                split.window,
+                rows={at: Rows(self._here(s.start), s.size) for at, s in frames.items()},
+                lengths={at: self._lengths[place] for at, place in places.items()},
+                numbers=self._numbers[split],
+                owned=(self._here(owned.start), self._here(owned.stop)) if owned else None,
+                shape=partial(self._result_dims, split, last.size),
+            )
+            return list(map(self._shaped, emit(tile), op.outputs, split.outputs))
         if owned and not are_same(owned, last):
             # A filter's gradient reads the image round the rows that are its own.
-            for at in [max(places)] if window else places:
+            for at in [max(places)] if split.window else places:
                 inputs[at] = self._only(owned, inputs[at], places[at], frames[at])
-        if (
-            op.type.startswith("Resize")
-            and inputs[1].dtype.is_integer
-            and (axis := split.outputs[0])
-        ):
-            inputs[1] = tf.stack(self._chunk_dims(op.outputs[0], axis, last.size)[1:3])
-        return emit(inputs)
+        return self._emit(split, inputs, self._here(last.start), last.size)
 
     def _shaped(self, part: tf.Tensor | None, tensor: tf.Tensor, axis: Axis | None) -> Any:
         if part is not None:
@@ -189,12 +170,12 @@ class TileLoop(Builder):
         with on_host():
             rows = tf.range(span.size) + self._here(span.start)
             is_own = (rows >= self._here(owned.start)) & (rows < self._here(owned.stop))
-            is_own = tf.tile(is_own, [self._outer[place] if is_compiled() else before])
-        if is_compiled():
-            return placing.masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
+            is_own = tf.tile(is_own, [self._outer[place] if self._target.is_compiled else before])
+        if self._target.is_compiled:
+            return masked(part, is_own, place[1].dim, len(self._dims[place[0]]))
         flat = tf.reshape(part, dims := [before * span.size, after])
-        if costs.is_gpu(tensor_at(place).device):
-            own = placing.masked(flat, is_own, 0, 2)
+        if self._target.on(tensor_at(place).op).is_gpu:
+            own = masked(flat, is_own, 0, 2)
         else:
             # The older select copies whole rows, and on a CPU takes a fifth of the time.
             zeros = tf.fill(dims, self._each_turn(tf.zeros([], part.dtype)))
@@ -209,7 +190,9 @@ class TileLoop(Builder):
         dims, offset = self._chunk_dims(tensor, axis, span.size), self._offset(span, within)
         length = within.size if within else self._lengths[place]
         # A slice of the first dimension is a view. On a GPU, the reshapes would cost transposes.
-        is_view = is_same(before, 1) and not (costs.is_gpu(tensor.device) or is_compiled())
+        is_view = is_same(before, 1) and not (
+            self._target.on(tensor.op).is_gpu or self._target.is_compiled
+        )
         if is_view:
             part = tf.slice(tf.reshape(source, [length, after]), [offset, 0], [span.size, after])
         elif is_same(self._outer[place], 1) and source.shape.rank is not None:
@@ -250,7 +233,3 @@ class TileLoop(Builder):
         dims, parts = tensor.shape.as_list(), (self._outer[key(tensor), axis], span.size)
         dims[axis.dim] = None if any(map(is_open, parts)) else parts[0] * parts[1]
         return tf.TensorShape(dims)
-
-
-def _with_outputs(parts: Sequence[Any], split: Split) -> Any:
-    return zip(parts, zip(split.op.outputs, split.outputs, strict=True), strict=True)

@@ -8,17 +8,16 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
-from ..._tensorflow import op_types
+from ..._ops import checks_entries, traits
+from ..._ops.common.readings import Dims
+from ..._ops.common.spans import Span, evened, hull, is_same, maximum, minimum, shares, where
+from ..._ops.common.symbols import Dim, Fact
+from ..._ops.common.windows import Frames, Lengths, Placed, Stencil
 from .axes import Axis, Rules, Split, operands
-from .checks import size_checks
 from .regions import Loop
-from .spans import Span, evened, hull, is_same, maximum, minimum, shares, where
-from .symbols import Dim, Fact
-from .whole_shapes import Dims, WholeShapes
-from .windows import Frames, Lengths, Placed, Stencil
+from .whole_shapes import WholeShapes
 
 Place = tuple[Key, Axis]
-_FUSED = ("BiasAdd", "Elu", "LeakyRelu", "Relu", "Relu6")
 
 
 def places_of(split: Split) -> dict[int, Place]:
@@ -61,7 +60,7 @@ def cover(
         wanted = {at: hull(needs[place]) for at, place in made.items()}
         if not any(split.outputs):
             result.owned[split] = wanted[max(own)] = shares(own[max(own)], tiles)
-        elif op_types.checks_entries(split.op) and not split.window:
+        elif checks_entries(split.op) and not split.window:
             # A bad index raises its error even in a row that nothing reads.
             wanted = {at: hull([span, shares(own[at], tiles)]) for at, span in wanted.items()}
         window = split.window
@@ -81,9 +80,9 @@ def _crop_late(loop: Loop, found: Cover) -> None:
     made: dict[Place, Span] = {}
     for split in loop.splits:
         places, kind = places_of(split), split.op.type
-        if kind in _FUSED and places.get(0) in made and len(places) == 2:
+        if kind in traits.AFTER_A_CONVOLUTION and places.get(0) in made and len(places) == 2:
             found.frames[split] = dict.fromkeys(places, made[places[0]])
-        elif kind not in op_types.CONVOLUTIONS:
+        elif kind not in traits.CONVOLUTIONS:
             continue
         made[places[max(places)]] = found.frames[split][max(places)]
 
@@ -160,7 +159,7 @@ class Extents:
             for place in (place for place in own if known and place not in found):
                 assert known
                 found[place] = found[known]
-                if split.op.type in op_types.RESHAPES:
+                if split.op.type in traits.RESHAPES:
                     runs, leading = self._before(known, found[known]), self._before(place, 1)
                     found[place] = self._shapes.symbols.quotient(runs, leading)
         # Any number will do for the rest, since the needs are tested.
@@ -169,20 +168,20 @@ class Extents:
     def _needs(self, split: Split) -> Iterator[Fact]:
         op, window, places, symbols = split.op, split.window, places_of(split), self._shapes.symbols
         lengths = {at: self._lengths[place] for at, place in places.items()}
-        yield from size_checks(split, self._shapes)
+        yield from self._shapes.checks(split)
         for at, dim in split.ones:
             tensor = (*operands(op), *op.outputs)[at]
             yield symbols.equal((self.dims.get(key(tensor)) or self._shapes.of(tensor))[dim], 1)
-        if op.type in op_types.RESHAPES:
+        if op.type in traits.RESHAPES:
             yield symbols.equal(*(self._before(p, self._outer[p]) for p in places.values()))
         if isinstance(window, Stencil) and window.is_exact:
             fine, coarse = window.sides(lengths)
             stride = window.stride or symbols.quotient(fine, coarse)
             yield symbols.equal(fine, symbols.product([coarse, stride]))
         is_plain = all(self._outer[place] == 1 for place in places.values())
-        if not window and not (is_plain and op.type in op_types.BROADCASTING):
+        if not window and not (is_plain and op.type in traits.BROADCASTING):
             first = next(iter(places.values()))
             for place in places.values():
                 yield symbols.equal(self._lengths[place], self._lengths[first])
-                if op.type not in op_types.RESHAPES:
+                if op.type not in traits.RESHAPES:
                     yield symbols.equal(self._outer[place], self._outer[first])

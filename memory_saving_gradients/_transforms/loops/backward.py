@@ -17,8 +17,10 @@ from ..._analysis.buffers import Key, key
 from ..._analysis.contents import is_invariant, passed_on
 from ..._analysis.spacing import EACH, IN_SEGMENT, OVER_SEGMENTS
 from ..._analysis.step import parents_first, walk_back
-from ..._tensorflow import control_flow, formulas, functions, graphs, loops, op_types
-from ..copies import copy_op, dummy
+from ..._ops import traits
+from ..._target import Target
+from ..._tensorflow import control_flow, formulas, functions, graphs, loops
+from ..._tensorflow.copies import copy_op, dummy
 from . import forward
 from .openings import Opening
 from .pairs import READS, Replay
@@ -59,7 +61,7 @@ def _idle_relays(opening: Opening, added: Sequence[tf.Operation]) -> set[tf.Oper
         for index in replay.wanted
         if not forward.is_read(None, pair.gradient.inputs[index if pair.is_loop else index + 1])
     }
-    return {op for op in added if op.type in op_types.STORES and key(op.inputs[-1]) in unread}
+    return {op for op in added if op.type in traits.STORES and key(op.inputs[-1]) in unread}
 
 
 def _captured(stock: tf.Operation, loop: tf.Operation) -> list[tf.Tensor]:
@@ -74,7 +76,7 @@ def _take_over(stock: tf.Operation, results: dict[int, tf.Tensor]) -> None:
     new = new.inputs[0].op if new.type == "Identity" else new
     # A replay needs no gradient, so it would otherwise start during the forward pass.
     given = (t.op for t, at in zip(stock.inputs, stock.get_attr(READS), strict=True) if at < 0)
-    seeds = [op for op in given if op.type not in op_types.SOURCES]
+    seeds = [op for op in given if op.type not in traits.SOURCES]
     for before in dict.fromkeys([*stock.control_inputs, *seeds]):
         graphs.add_control_input(new, before)
     for index, tensor in results.items():
@@ -83,7 +85,7 @@ def _take_over(stock: tf.Operation, results: dict[int, tf.Tensor]) -> None:
     # tf.function puts effects in the order in which they were made, unless it has done so already.
     if not (functions.will_finish(stock.graph) and effects.is_stateful(stock.type)):
         graphs.add_control_input(stock, new)
-    if stock.type.endswith("While"):
+    if stock.type in traits.LOOPS:
         graphs.rewire(stock, 2, tf.zeros([], stock.inputs[2].dtype))
     else:
         with loops.new_function("idle") as idle:
@@ -97,7 +99,7 @@ def _take_over(stock: tf.Operation, results: dict[int, tf.Tensor]) -> None:
 
 def _branches(opening: Opening, planner: BodyPlanner | None) -> dict[int, tf.Tensor]:
     pair, stock = opening.pair, opening.pair.gradient
-    is_compiled = control_flow.compiled_by_xla(pair.forward.graph)
+    is_compiled = Target.of(pair.forward.graph).is_compiled
     kept = {
         key(tensor): loops.add_result(pair.forward, tensor, is_compiled)
         for replay in opening.replays
@@ -251,7 +253,7 @@ class _Loop:
         most = self._pair.forward.inputs[1]
         if not self._spacing.density:
             return tf.constant(int(self._spacing.span), most.dtype)
-        if not control_flow.compiled_by_xla(self._pair.forward.graph):
+        if not Target.of(self._pair.forward.graph).is_compiled:
             return tf.constant(-1, most.dtype)
         bound = 2 * tf.sqrt(tf.cast(self._stock.inputs[1], tf.float32)) / self._spacing.density
         return tf.cast(bound, most.dtype) + 2
@@ -259,7 +261,7 @@ class _Loop:
 
 def _convolutions_in_turn(loop: tf.Operation) -> bool:
     """Whether there are any. Each gradient of one takes more scratch space than a short segment."""
-    kinds = op_types.INPUT_GRADIENTS | op_types.FILTER_GRADIENTS
+    kinds = traits.INPUT_GRADIENTS | traits.FILTER_GRADIENTS
     if kinds.isdisjoint(contents.kinds_inside([loop])[loop]):
         return False
     (body,) = control_flow.differentiated_bodies(loop)
@@ -285,7 +287,7 @@ def _repeat(
                 result.set_shape(shape)
         return results
 
-    is_compiled = control_flow.compiled_by_xla(tf.compat.v1.get_default_graph())
+    is_compiled = Target.current().is_compiled
     return loops.loop(condition, shaped, start, shapes, most if is_compiled else None, at_once)
 
 

@@ -3,7 +3,8 @@
 import tensorflow as tf
 
 from ..._analysis import bodies, contents, effects
-from ..._tensorflow import graphs, op_types
+from ..._ops import traits
+from ..._tensorflow import graphs
 from .. import inline
 from ..change import Change
 from .pairs import pairs_in
@@ -19,7 +20,7 @@ def is_open(change: Change, op: tf.Operation) -> bool:
 def why_closed(change: Change, op: tf.Operation) -> str:
     if is_open(change, op):
         return "is replayed already, from its inputs, draws and carries"
-    if op.type in op_types.CALLS:
+    if op.type in traits.CALLS:
         reason = f", as {why}" if (why := inline.why_called(op)) else ""
         return f"is a call that must stay whole{reason}. Put checkpoint or scan inside it"
     pairs = pairs_in(change.extraction.step.backward, lambda _: False)
@@ -36,4 +37,4 @@ def why_closed(change: Change, op: tf.Operation) -> str:
     return "is not worth replaying under these options"
 
 
-_HARMLESS = op_types.READS | contents.OPAQUE
+_HARMLESS = traits.READS | traits.OPAQUE

@@ -5,12 +5,14 @@ from functools import partial
 
 import tensorflow as tf
 
-from ..._analysis import contents, costs
+from ..._analysis import contents
 from ..._analysis.bodies import UNREAD
 from ..._analysis.contents import passed_on
 from ..._analysis.spacing import EACH, SPACING, Spacing
 from ..._analysis.step import walk_back
-from ..._tensorflow import control_flow, graphs, loops, op_types
+from ..._ops import traits
+from ..._target import Target
+from ..._tensorflow import control_flow, graphs, loops
 from ..._tensorflow.host import on_host
 from ..calls import trim_call
 
@@ -34,7 +36,7 @@ def slot_of(iteration: tf.Tensor, spacing: Spacing) -> tf.Tensor:
 
 def keep_in_list(loop: tf.Operation, tensor: tf.Tensor, spacing: Spacing = EACH) -> tf.Tensor:
     """Returns a list of the values that a tensor of the body takes."""
-    is_compiled, is_shape = control_flow.compiled_by_xla(loop.graph), _goes_as_shape(loop, tensor)
+    is_compiled, is_shape = Target.of(loop.graph).is_compiled, _goes_as_shape(loop, tensor)
 
     def write(items: tf.Tensor) -> tf.Tensor:
         slot = tf.cast(slot_of(tensor.graph.inputs[0], spacing), tf.int32)
@@ -64,7 +66,8 @@ def kept_item(loop: tf.Operation, items: tf.Tensor, slot: tf.Tensor, like: tf.Te
 def _goes_as_shape(loop: tf.Operation, tensor: tf.Tensor) -> bool:
     """A GPU counts on the host, which would wait to read a list's item but knows its shape."""
     is_counter = tensor.dtype == tf.int32 and tensor.shape.rank == 0
-    return is_counter and costs.is_gpu(loop.device) and not control_flow.compiled_by_xla(loop.graph)
+    target = Target.of(loop.graph).on(loop)
+    return is_counter and target.is_gpu and not target.is_compiled
 
 
 def _as_shape(number: tf.Tensor) -> tf.Tensor:
@@ -88,12 +91,12 @@ def let_go(
     An op with effects makes all its outputs, read or not. XLA drops them by itself. Another
     graph reads the `captured` ones.
     """
-    is_compiled = control_flow.compiled_by_xla(op.graph)
+    is_compiled = Target.of(op.graph).is_compiled
     kept = {t.value_index for t in captured if tf.is_symbolic_tensor(t) and t.op is op}
     for body in control_flow.differentiated_bodies(op):
         unread = set()
         for index, output in enumerate(map(passed_on, body.outputs)):
-            is_store = output.op.type in op_types.STORES
+            is_store = output.op.type in traits.STORES
             is_unread = index not in kept and not is_read(running, op.outputs[index])
             if is_store and output is body.outputs[index] and is_unread:
                 unread.add(index)
@@ -101,14 +104,14 @@ def let_go(
                 if not is_compiled:
                     with body.as_default():
                         tf.identity(output)  # A later gradient expects each list to have a reader.
-                        is_loop = op.type in op_types.LOOPS
+                        is_loop = op.type in traits.LOOPS
                         body.outputs[index] = (
                             body.inputs[index] if is_loop else tf.raw_ops.OptionalNone()
                         )
         results = [t.op for index, t in enumerate(body.outputs) if index not in unread]
         alive = set(walk_back([*results, *body.control_outputs]))
         for inner in contents.opaque_in(body):
-            if inner.type not in op_types.CALLS:
+            if inner.type not in traits.CALLS:
                 let_go(inner, alive)
             elif not is_compiled:
                 trim_call(inner, partial(is_read, alive))

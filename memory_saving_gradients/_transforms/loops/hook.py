@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from ..._analysis.bodies import EARLY
 from ..._analysis.shapes import Shapes
-from ..._tensorflow import formulas, graphs, loops, op_types
+from ..._ops import traits
+from ..._tensorflow import formulas, graphs, loops
 from ..._tensorflow.control_flow import differentiated_bodies, enclosing_function
 from ..fallback import surviving
 from . import openings, rows
@@ -60,7 +61,7 @@ def _differentiate(op: tf.Operation, seeds: Sequence[Any], stock: Callable[..., 
     graph = tf.compat.v1.get_default_graph()
     start, beside = graphs.operation_count(graph), graphs.operation_count(op.graph)
     differentiated_bodies(op)  # TensorFlow would not keep those that it builds for a copied op.
-    if op.type in op_types.LOOPS:
+    if op.type in traits.LOOPS:
         loops.skip_unseeded_lists(op, seeds)
         seeds = [rows.lean_seed(op, index, seed) for index, seed in enumerate(seeds)]
     _thread.depth += 1

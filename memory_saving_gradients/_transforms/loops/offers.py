@@ -14,10 +14,11 @@ from ..._analysis.extract import Reading
 from ..._analysis.shapes import Shapes
 from ..._analysis.step import GradientCall, Step, find_step
 from ..._analysis.trips import most_trips
+from ..._ops import traits
 from ..._options import Budget, Options
 from ..._planner.menu import Item, Lead, Offer
 from ..._planner.problem import Recompute
-from ..._tensorflow import loops, op_types
+from ..._tensorflow import loops
 from ...policies import _ask
 from ..change import Change
 from ..fallback import surviving
@@ -47,11 +48,11 @@ def keeping(options: Options) -> IsKept:
     def is_kept(op: tf.Operation) -> bool:
         if options.checkpoints == "speed":
             kinds = contents.kinds_inside([op]).get(op, frozenset()) | {op.type}
-            if kinds & op_types.PRODUCTS:
+            if kinds & traits.PRODUCTS:
                 return True
         elif options.checkpoints != "memory" and op in contents.marked_ops(op.graph):
             return True
-        is_asked = options.policy and op.outputs and op.type not in op_types.SOURCES
+        is_asked = options.policy and op.outputs and op.type not in traits.SOURCES
         return bool(is_asked and options.policy and _ask(options.policy, op) in recomputable.SAVED)
 
     return is_kept

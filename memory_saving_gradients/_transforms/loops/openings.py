@@ -10,6 +10,7 @@ from ..._analysis import bodies, contents
 from ..._analysis.shapes import Shapes
 from ..._analysis.spacing import EACH, Spacing
 from ..._analysis.trips import most_trips, trips
+from ..._target import Target
 from .pairs import Pair, Replay
 
 
@@ -47,7 +48,7 @@ def each_step(pair: Pair, shapes: Shapes) -> Opening:
         EACH,
         count * max(size.freed - size.carry - size.records for size in sizes),
         max(size.freed for size in sizes),
-        bodies.seconds(pair.forward, shapes),
+        bodies.seconds(pair.forward, shapes, Target.of(pair.forward.graph)),
     )
 
 

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from ..._analysis.bodies import running_bytes
 from ..._analysis.shapes import Shapes
-from ..._tensorflow import graphs, op_types
+from ..._ops import traits
+from ..._tensorflow import graphs
 
 
 def pace_loops(ops: Iterable[tf.Operation], shapes: Shapes, spare: float) -> None:
@@ -14,7 +15,7 @@ def pace_loops(ops: Iterable[tf.Operation], shapes: Shapes, spare: float) -> Non
 
     What needs no carry runs ahead, as an LSTM's product with its input does by 32 steps in Keras.
     """
-    for loop in (op for op in ops if op.type in op_types.LOOPS):
+    for loop in (op for op in ops if op.type in traits.LOOPS):
         most = 1 + int(max(spare, 0) // max(running_bytes(loop, shapes), 1))
         if most < loop.get_attr("parallel_iterations"):
             graphs.set_attribute(loop, "parallel_iterations", most)

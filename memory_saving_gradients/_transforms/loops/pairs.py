@@ -15,7 +15,8 @@ from ..._analysis import contents, effects, recomputable
 from ..._analysis.buffers import Key, key
 from ..._analysis.contents import is_invariant, passed_on
 from ..._analysis.step import inputs_first, walk_back
-from ..._tensorflow import graphs, op_types
+from ..._ops import traits
+from ..._tensorflow import graphs
 from ..._tensorflow.control_flow import differentiated_bodies
 from ..._tensorflow.loops import written_handles
 
@@ -50,7 +51,7 @@ class Pair:
 
     @property
     def is_loop(self) -> bool:
-        return self.forward.type in op_types.LOOPS
+        return self.forward.type in traits.LOOPS
 
     @cached_property
     def slots(self) -> dict[int, int]:
@@ -174,7 +175,7 @@ def pairs_in(ops: Iterable[tf.Operation], is_kept: IsKept) -> list[Pair]:
     """The stock gradients among `ops` whose forward op is in the same graph."""
     pairs = []
     for op in ops:
-        if op.type in op_types.LOOPS | op_types.BRANCHES and graphs.has_attribute(op, READS):
+        if op.type in traits.LOOPS | traits.BRANCHES and graphs.has_attribute(op, READS):
             reads = op.get_attr(READS)
             read = [(passed_on(t), at) for t, at in zip(op.inputs, reads, strict=False) if at >= 0]
             forward = read[0][0].op if read else None

@@ -8,6 +8,7 @@ import tensorflow as tf
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.step import GradientCall
+from ..._ops import traits
 from ..._tensorflow import graphs
 from .. import inline
 from .pairs import Replay
@@ -34,7 +35,7 @@ def replay_with_gradient(
     fed = [tf.identity(t) if seed else t for t, seed in zip(inputs, is_seed, strict=True)]
 
     def emit(op: tf.Operation, operands: list[Any], calls: inline.Calls) -> Sequence[Any]:
-        if op.type in ("TensorListPopBack", "OptionalGetValue") and key(op.inputs[0]) in stored:
+        if op.type in traits.FETCHES and key(op.inputs[0]) in stored:
             return [None] * (len(op.outputs) - 1) + [stored[key(op.inputs[0])]]
         if any(operand is None for operand in operands):
             return [None] * len(op.outputs)

@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from ..._analysis.buffers import key
 from ..._analysis.contents import is_invariant, passed_on
-from ..._tensorflow import graphs, loops, op_types
-from ..._tensorflow.control_flow import compiled_by_xla, differentiated_bodies
+from ..._ops import traits
+from ..._target import Target
+from ..._tensorflow import graphs, loops
+from ..._tensorflow.control_flow import differentiated_bodies
 from .forward import IDLE
 
 # An attribute of the list that such a gradient starts from.
@@ -18,7 +20,7 @@ _START = "_memory_saving_start"
 def lean_seed(loop: tf.Operation, index: int, seed: Any) -> Any:
     """Stock's start is zeros as large as the rows, made early and held beside the sum."""
     source = passed_on(loop.inputs[index]).op
-    if source.type != "TensorListFromTensor" or compiled_by_xla(loop.graph):
+    if source.type != "TensorListFromTensor" or Target.of(loop.graph).is_compiled:
         return seed
     (body,), dtype = differentiated_bodies(loop), source.inputs[0].dtype
     if not (dtype.is_floating and is_invariant(body, index) and loops.is_zero(seed)):
@@ -39,7 +41,7 @@ def drop_unwanted(ops: Iterable[tf.Operation], gradients: Sequence[tf.Tensor]) -
         )
 
     for loop in ops:
-        if loop.type not in op_types.LOOPS or graphs.has_attribute(loop, IDLE):
+        if loop.type not in traits.LOOPS or graphs.has_attribute(loop, IDLE):
             continue
         for index, start in enumerate(loop.inputs):
             if graphs.has_attribute(start.op, _START) and not is_read(loop.outputs[index]):

@@ -8,18 +8,12 @@ import tensorflow as tf
 
 from ..._analysis.contents import passed_on
 from ..._analysis.effects import is_differentiable
+from ..._ops import record_of
 from ..._tensorflow import formulas, loops
 from .. import inline
 from .hook import always_open
 
 Tensors = list[tf.Tensor]
-
-# A draw is as large as an activation. Its seed is two numbers, so the seed is what is kept.
-_SEEDED = {
-    "RandomUniform": "StatelessRandomUniform",
-    "RandomStandardNormal": "StatelessRandomNormal",
-    "TruncatedNormal": "StatelessTruncatedNormal",
-}
 
 
 def run_scan(fn: Callable[..., Tensors], init: Tensors, xs: Tensors) -> Tensors:
@@ -94,12 +88,11 @@ def _with_seed(op: tf.Operation, inputs: Tensors, calls: inline.Calls) -> Sequen
             f"scan cannot replay this step: gradients would pass through the stateful op "
             f"{op.name!r}, which keeps one tape for all steps. Move it out of fn."
         )
-    if op.type not in _SEEDED:
+    # A draw is as large as an activation. Its seed is two numbers, so the seed is what is kept.
+    if not ((stateless := record_of(op).stateless) and op.outputs[0].dtype.is_floating):
         return inline.copy(op, inputs, calls)
     seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
     seed = tf.raw_ops.RandomUniformInt(shape=[2], minval=0, maxval=2**31 - 1, **seeds)
-    draw = getattr(tf.raw_ops, _SEEDED[op.type])(
-        shape=inputs[0], seed=seed, dtype=op.outputs[0].dtype
-    )
+    draw = getattr(tf.raw_ops, stateless)(shape=inputs[0], seed=seed, dtype=op.outputs[0].dtype)
     draw.set_shape(op.outputs[0].shape)
     return [draw]

@@ -10,13 +10,13 @@ from ..._analysis.extract import Extraction
 from ..._analysis.sessions import Demands
 from ..._analysis.shapes import Shape
 from ..._analysis.step import inputs_first, walk_back
-from ..._analysis.xla import needs_data_gates
+from ..._ops import traits
+from ..._ops.pooling import pool_again
 from ..._planner.ordering import Schedule
-from ..._tensorflow import formulas, graphs, op_types
-from ..copies import copy_op
+from ..._tensorflow import formulas, graphs
+from ..._tensorflow.copies import copy_op
 from ..edits import Edits
 from ..gates import SCOPE, Gate, end_of, hold_in_place, hold_wide, loose_ends
-from ..pooling import pool_again
 
 
 def rewrite(extraction: Extraction, schedule: Schedule, edits: Edits) -> list[tf.Operation]:
@@ -31,7 +31,7 @@ class _Rewriter:
     def __init__(self, extraction: Extraction, schedule: Schedule, edits: Edits) -> None:
         self._extraction, self._schedule, self._trace = extraction, schedule, schedule.trace
         self._graph, self._edits = extraction.step.graph, edits
-        self._by_data = needs_data_gates(self._graph)
+        self._by_data = extraction.step.target.may_be_compiled
         self._tensor_of = self._trace.tensor.tolist()
         self._ops: list[tf.Operation] = []
         self._buffers = list(extraction.tensors)
@@ -102,7 +102,7 @@ class _Rewriter:
         Grappler may move the constant into the op that it waits for, and give up on that cycle.
         """
         for op in self._extraction.step.backward:
-            if op.type == "Const":
+            if op.type in traits.CONSTANTS:
                 for awaited in filter(effects.may_be_regrouped, op.control_inputs):
                     self._edits.release(awaited, op)
 
@@ -189,7 +189,7 @@ class _Rewriter:
                 continue
             if not self._by_data:
                 self._edits.order(end_of(before), op)
-            elif op.type in op_types.DRAWS and tick < forward:
+            elif op.type in traits.DRAWS and tick < forward:
                 # XLA would draw every dropout's noise at the start, and hold it.
                 self._gate(earlier, self._given[tick]).hold(op, self._edits)
 

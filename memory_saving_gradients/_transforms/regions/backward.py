@@ -13,14 +13,15 @@ from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.sessions import Demands, waited_for
 from ..._analysis.step import inputs_first, parents_first, tensors_in
-from ..._analysis.xla import needs_data_gates
-from ..._tensorflow import formulas, graphs, op_types
+from ..._ops import traits
+from ..._ops.pooling import pool_again
+from ..._target import Target
+from ..._tensorflow import formulas, graphs
+from ..._tensorflow.copies import copy_op, dummy
 from ..._tensorflow.differentiation import Request
-from ..copies import copy_op, dummy
 from ..edits import Edits
 from ..fallback import surviving
 from ..gates import SCOPE, Gate, hold_in_place, hold_wide, loose_ends
-from ..pooling import pool_again
 from .marks import Region, regions_of
 
 # The newest forward op that a gradient op depends on, and then the longest path that leads to it.
@@ -155,7 +156,7 @@ class _BackwardPass:
 
     def _may_read_copies(self, op: tf.Operation) -> bool:
         # Beside the forward pass, a shape is read as soon as its tensor exists, and holds nothing.
-        is_early = op.type in op_types.SHAPES and not op.control_inputs
+        is_early = op.type in traits.SHAPES and not op.control_inputs
         return effects.is_orderable(op) and not (is_early and self._graph is self._forward)
 
     def _lateness(self, op: tf.Operation, known: dict[tf.Operation, Lateness]) -> Lateness:
@@ -164,9 +165,9 @@ class _BackwardPass:
                 return float("inf"), 0
             if parent in known:
                 return known[parent]
-            return 0 if parent.type in op_types.SOURCES else graphs.creation_index(parent), 0
+            return 0 if parent.type in traits.SOURCES else graphs.creation_index(parent), 0
 
-        if op.type in op_types.SHAPES:
+        if op.type in traits.SHAPES:
             return 0, 0
         newest, length = max((of(tensor.op) for tensor in op.inputs), default=(0, 0))
         return newest, length + 1
@@ -201,7 +202,7 @@ class _BackwardPass:
         self._unawaited = []
         if not after:
             return
-        gate = Gate(after, region.is_compiled or needs_data_gates(self._graph))
+        gate = Gate(after, region.is_compiled or Target.of(self._graph).may_be_compiled)
         copies = self._copy(self._regions[region], [original for _, _, original in reads], gate)
         move = Edits().redirect if self._graph is self._forward else graphs.rewire
         for op, index, original in reads:
@@ -222,7 +223,7 @@ class _BackwardPass:
                 large = [
                     index
                     for index, tensor in enumerate(inputs)
-                    if effects.is_differentiable(tensor) and tensor.op.type != "Const"
+                    if effects.is_differentiable(tensor) and tensor.op.type not in traits.CONSTANTS
                 ]
                 copy = gate.copy(op, inputs, large[:1], op.name)
                 if large and not gate.by_data:
@@ -240,7 +241,7 @@ class _BackwardPass:
         """The next call or step of a loop has no gate that could wait for this one's last ops."""
         if not self._unawaited:
             return gradients
-        gate = Gate(self._unawaited, needs_data_gates(self._graph))
+        gate = Gate(self._unawaited, Target.of(self._graph).may_be_compiled)
 
         def held(gradient: Any) -> Any:
             if not (tf.is_symbolic_tensor(gradient) and effects.is_differentiable(gradient)):

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..._analysis import effects
-from ..._analysis.xla import needs_data_gates
+from ..._target import Target
 from ..._tensorflow import concrete, control_flow, functions, graphs
 from ...policies import Policy
 from .. import inline
@@ -37,7 +37,7 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
         if home is not None and not function.function_def.signature.is_stateful:
             return None
         known: dict[tuple[int, bool], tuple[Any, Any]] = graphs.attached(function, "twins", dict)
-        name = id(policy), needs_data_gates(tf.compat.v1.get_default_graph())
+        name = id(policy), Target.current().may_be_compiled
         if name not in known:
             if len(known) == _MOST_TWINS:
                 del known[next(iter(known))]

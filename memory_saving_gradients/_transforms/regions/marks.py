@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ..._analysis.recomputable import region_drops, region_may_drop
 from ..._analysis.verdicts import ask_policy
-from ..._analysis.xla import needs_data_gates
+from ..._target import Target
 from ..._tensorflow import graphs
 from ..._tensorflow.control_flow import differentiated_bodies
 from ...policies import Policy
@@ -39,7 +39,7 @@ def mark_region(ops: Sequence[tf.Operation], policy: Policy | None, warn: bool =
         groups += [body.get_operations() for op in group for body in differentiated_bodies(op)]
     say = warnings.warn if warn else lambda _: None
     verdicts = ask_policy(policy, [op for group in groups for op in group], say)
-    is_compiled = needs_data_gates(ops[0].graph)
+    is_compiled = Target.of(ops[0].graph).may_be_compiled
     for group in filter(None, groups):
         members, known = frozenset(group), regions_of(group[0].graph)
         inner = [region for region in known if region.ops <= members]
@@ -58,5 +58,5 @@ def carry_regions(source: tf.Graph, copies: Mapping[tf.Operation, Iterable[tf.Op
         if ops:
             graph = next(iter(ops)).graph
             safe = frozenset(filter(region_may_drop, dropped))
-            is_compiled = region.is_compiled or needs_data_gates(graph)
+            is_compiled = region.is_compiled or Target.of(graph).may_be_compiled
             regions_of(graph).append(Region(ops, safe, region.height, is_compiled))

@@ -18,7 +18,8 @@ import tensorflow as tf
 
 from ..._analysis import recomputable
 from ..._analysis.verdicts import conflict, warn_unmatched
-from ..._tensorflow import eager, op_types
+from ..._ops import traits
+from ..._tensorflow import eager
 from ..._tensorflow.differentiation import surround_tape_gradients
 from ...policies import CheckpointPolicy, Policy, _ask
 from . import replaying
@@ -99,11 +100,11 @@ class _Recorder:
         def alias(source: Any) -> Any:
             if not isinstance(source, Dropped):
                 return source
-            is_blank = op.type in op_types.LINEAR and source.identity[1].is_floating
+            is_blank = op.type in traits.LINEAR and source.identity[1].is_floating
             return Blank(source) if is_blank else Reader(source)
 
         results = [*map(alias, made or outputs)]
-        if reads_dropped and op.type in op_types.EXTREMES:
+        if reads_dropped and op.type in traits.EXTREMES:
             # Its gradient compares its input with its output, so both must come from one run.
             again = Dropped(outputs[0], Node(op, sources), self.calls[-1].scope)
             results = [Reader(again, is_fresh=True)]
@@ -133,7 +134,7 @@ class _Recorder:
         """Whether it, or its gradient, compares two computed tensors."""
         if op.type == "FractionalMaxPool":
             return True
-        compares = op.type in op_types.COMPARISONS or op.type in op_types.PAIRWISE_EXTREMES
+        compares = op.type in traits.COMPARISONS or op.type in traits.PAIRWISE_EXTREMES
         computed = [n for n in numbers if n in self._computed or n in self._noise]
         return compares and inputs[0].dtype.is_floating and len(computed) > 1
 
@@ -148,7 +149,7 @@ class _Recorder:
         reason = recomputable.kind_obstacle(
             op.type, [t.dtype for t in inputs], [t.dtype for t in outputs]
         )
-        if may_tie and op.type in op_types.COMPARISONS:
+        if may_tie and op.type in traits.COMPARISONS:
             reason = recomputable.TIE
         large = [eager.tensor_id(t) for t in inputs if not _is_tiny(t)]
         # A dropout mask is smaller than the stateful draw that it would be recomputed from.
@@ -162,7 +163,7 @@ class _Recorder:
         policy, verdict = self.calls[-1].policy, None
         if policy:
             view = self._view(op, name, inputs, outputs)
-            if op.type not in op_types.SOURCES and not (is_tiny and outputs[0].dtype.is_integer):
+            if op.type not in traits.SOURCES and not (is_tiny and outputs[0].dtype.is_integer):
                 self.calls[-1].asked.append(view)
                 verdict = _ask(policy, view)
             if verdict is CheckpointPolicy.MUST_RECOMPUTE:

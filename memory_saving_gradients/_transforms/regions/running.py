@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from ..._tensorflow import concrete, control_flow, eager, formulas, graphs, op_types
+from ..._ops import traits
+from ..._tensorflow import concrete, control_flow, eager, formulas, graphs
 from ..._tensorflow.differentiation import surround_graph_gradients
 from ...policies import Policy
 from ..edits import watch_taped_gradients
@@ -47,7 +48,7 @@ def _marked(policy: Policy | None) -> Iterator[None]:
     ops = graph.get_operations()[start:]
     with surviving(graph):
         mark_region(ops, policy)
-    for loop in (op for op in ops if op.type in op_types.LOOPS):
+    for loop in (op for op in ops if op.type in traits.LOOPS):
         always_open(loop)
     if control_flow.has_v1_control_flow(graph) and any(map(control_flow.in_v1_control_flow, ops)):
         logger.warning(

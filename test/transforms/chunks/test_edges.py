@@ -13,7 +13,7 @@ from outcomes import assert_alike, examples, outcome_of
 from support import assert_same, check, compare, forced_chunks, plan_of
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._transforms.chunks import spans
+from memory_saving_gradients._ops.common import spans
 
 RNG = np.random.default_rng(0)
 

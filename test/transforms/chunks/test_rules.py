@@ -14,8 +14,8 @@ from label_cases import CASES, counts, images
 from support import assert_same, forced_chunks
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._tensorflow import op_types
-from memory_saving_gradients._transforms.chunks import labels
+from memory_saving_gradients._ops import RECORDS
+from memory_saving_gradients._ops.common.labels import Labels
 
 IS_THOROUGH = "PROPERTY_EXAMPLES" in os.environ
 
@@ -88,7 +88,7 @@ def loosened(rule):
             [tuple(("at", n) if label is None else label for n, label in enumerate(r)) for r in rs]
             for rs in (found.inputs, found.outputs)
         )
-        return labels.Labels(inputs, outputs, frozenset().union(*inputs))
+        return Labels(inputs, outputs, frozenset().union(*inputs))
 
     return broken
 
@@ -126,6 +126,8 @@ BREAKS = [
     ("ReverseV2", loosened, "running", 2),
     ("MatrixBandPart", withdrawn, "bands", 2),
     ("Pad", turned, "resizing", 0),
+    ("Tile", withdrawn, "resizing", 0),
+    ("Fill", withdrawn, "fills", 0),
     ("ConcatV2", turned, "resizing", 0),
     ("Pack", turned, "stacks", 0),
     ("StridedSlice", turned, "strides", 0),
@@ -139,13 +141,15 @@ BREAKS = [
 
 @pytest.mark.parametrize(("kind", "spoil", "name", "dim"), BREAKS, ids=[row[0] for row in BREAKS])
 def test_a_broken_rule_is_found_out(monkeypatch, kind, spoil, name, dim):
-    monkeypatch.setitem(labels._RULES, kind, spoil(labels._RULES[kind]))
+    record = RECORDS[kind]
+    monkeypatch.setitem(RECORDS, kind, replace(record, labels=spoil(record.labels)))
     with pytest.raises((AssertionError, UserWarning, tf.errors.InvalidArgumentError)):
         check_axis(name, dim, is_open=False)
 
 
 def test_every_rule_is_broken_once():
-    assert {labels._RULES[kind] for kind, *_ in BREAKS} == set(labels._RULES.values())
+    rules = {record.labels for record in RECORDS.values()} - {None}
+    assert {RECORDS[kind].labels for kind, *_ in BREAKS} == rules
 
 
 @pytest.mark.parametrize("is_open", [False, True])
@@ -155,9 +159,3 @@ def test_under_xla_chunks_divide_the_axis_and_draw_the_same(is_open):
 
     chunked = check(fn, (2, 9, 5, 4), 1, 4, is_open, jit_compile=True)
     assert {"Reshape", "StatelessRandomUniformV2"} <= chunked
-
-
-def test_every_op_with_a_rule_is_a_real_op():
-    assert not [
-        kind for kind in {*labels._RULES, *op_types.SHAPED_BY} if not hasattr(tf.raw_ops, kind)
-    ]

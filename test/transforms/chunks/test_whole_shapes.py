@@ -13,8 +13,9 @@ import window_cases
 from memory_saving_gradients._analysis.buffers import key
 from memory_saving_gradients._analysis.shapes import Shapes
 from memory_saving_gradients._analysis.step import ancestry, parents_first
-from memory_saving_gradients._tensorflow import graphs, op_types
-from memory_saving_gradients._transforms.chunks import labels, window_rules
+from memory_saving_gradients._ops import RECORDS, traits
+from memory_saving_gradients._target import Target
+from memory_saving_gradients._tensorflow import graphs
 from memory_saving_gradients._transforms.chunks.axes import Rules
 from memory_saving_gradients._transforms.chunks.sizes import Sizes
 from memory_saving_gradients._transforms.chunks.whole_shapes import WholeShapes
@@ -30,7 +31,7 @@ def traced_with_shapes(forward, specs, planned):
         before = ancestry([result, *(tf.convert_to_tensor(g) for g in slopes if g is not None)])
         ops = parents_first(sorted(before, key=graphs.creation_index), before)
         hints = {tensor.name: tuple(planned[name].shape) for name, tensor in inputs.items()}
-        rules = Rules(Sizes(ops, Shapes(ops, hints, 1)), splits_draws=True)
+        rules = Rules(Sizes(ops, Shapes(ops, hints, 1)), Target.current(), splits_draws=True)
         told.extend(op for op in ops if rules.has_rule(op) and WholeShapes(rules).can_tell(op))
         told[:] = [op for op in told if all(t.shape.rank and None in t.shape for t in op.outputs)]
         shapes = WholeShapes(rules, [key(t) for op in told for t in op.outputs])
@@ -104,8 +105,8 @@ def test_every_formula_is_held_against_its_op():
     """Each rule stands for its family, but an op with a formula of its own for itself."""
     told = {op.type for name in PROGRAMS for op in traced(name)[1]}
     # The shapes of their results are a kernel's or a bias's, and so are fixed.
-    fixed = op_types.FILTER_GRADIENTS | {"BiasAddGrad"}
-    rules = {rule for kind, rule in labels._RULES.items() if kind not in fixed}
-    assert not rules - {labels._RULES.get(kind) for kind in told}
-    own = {*window_rules._RULES, *op_types.SHAPED_BY, *op_types.RESHAPES, "Tile"}
+    fixed = traits.FILTER_GRADIENTS | {"BiasAddGrad"}
+    rules = {record.labels for kind, record in RECORDS.items() if kind not in fixed} - {None}
+    assert not rules - {RECORDS[kind].labels for kind in told}
+    own = {k for k, r in RECORDS.items() if r.windows or r.shape or r.shaped_by is not None}
     assert sorted(own - told - fixed) == []

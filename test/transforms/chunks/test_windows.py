@@ -12,7 +12,7 @@ import tensorflow as tf
 from support import as_on_a_gpu
 from window_cases import CASES, ONLY_COMPILED, check
 
-from memory_saving_gradients._transforms.chunks import window_rules
+from memory_saving_gradients._ops import RECORDS
 
 DRAWS = int(os.environ.get("PROPERTY_EXAMPLES", 2))
 
@@ -75,12 +75,14 @@ BREAKS = [
 
 @pytest.mark.parametrize(("kind", "spoil", "name"), BREAKS, ids=[row[0] for row in BREAKS])
 def test_a_wrong_window_is_found_out(monkeypatch, kind, spoil, name):
-    rule = window_rules._RULES[kind]
-    monkeypatch.setitem(window_rules._RULES, kind, lambda *args: [*map(spoil, rule(*args))])
+    record = RECORDS[kind]
+    broken = replace(record, windows=lambda *args: [*map(spoil, record.windows(*args))])
+    monkeypatch.setitem(RECORDS, kind, broken)
     with pytest.raises((AssertionError, UserWarning, tf.errors.InvalidArgumentError)):
         for seed in range(4):
             assert not set(CASES[name][1]) - check(name, seed, is_open=False)
 
 
 def test_every_rule_is_broken_once():
-    assert {window_rules._RULES[kind] for kind, *_ in BREAKS} == set(window_rules._RULES.values())
+    rules = {record.windows for record in RECORDS.values()} - {None}
+    assert {RECORDS[kind].windows for kind, *_ in BREAKS} == rules

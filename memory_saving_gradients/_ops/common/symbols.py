@@ -15,7 +15,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis.buffers import key
 from ..._tensorflow.host import on_host
 
 
@@ -38,7 +37,7 @@ class Symbols:
         self._built: dict[Symbol, Any] = {}
 
     def apply(self, formula: Callable[..., Any], *parts: Any) -> Symbol:
-        named = (key(part) if tf.is_tensor(part) else part for part in parts)
+        named = (part.ref() if tf.is_tensor(part) else part for part in parts)
         return self._named((formula, *named), formula, parts)
 
     def evaluate(self, formula: Callable[..., Any], *parts: Dim) -> Dim:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from .._tensorflow import formulas, functions, graphs
+from . import formulas, functions, graphs
 
 
 def copy_op(

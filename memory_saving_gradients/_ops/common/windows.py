@@ -5,10 +5,12 @@ window gives a *frame* for each place: the rows that the op is given there, or t
 is Halide's bounds inference (Ragan-Kelley et al., 2013), along one axis.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
+
+import tensorflow as tf
 
 from .spans import Span, ceil_div, clipped, evened, hull, least, maximum, minimum, where
 
@@ -144,6 +146,9 @@ class Placed(Window):
 class Indexed(Window):
     """A gather from the rows, or a scatter into them. Each tile looks through all the indices."""
 
+    may_merge: bool = False
+    """Whether the dimension may be several runs of the axis."""
+
     def frames(self, needs: Frames, lengths: Lengths, numbers: Sequence[Any]) -> Frames:
         return {at: evened(need, lengths[at]) for at, need in needs.items()}
 
@@ -151,3 +156,13 @@ class Indexed(Window):
 def from_the_start(index: Any, length: Any) -> Any:
     """A slice's bound, which counts from the end if it is negative."""
     return clipped(where(index < 0, index + length, index), 0, length)
+
+
+def dims_at(op: tf.Operation, places: Mapping[int, int]) -> tuple[int | None, ...]:
+    """A window's `dims`, from the places that have the axis."""
+    return tuple(map(places.get, range(len(op.inputs) + len(op.outputs))))
+
+
+def dim_at(op: tf.Operation, dim: int, places: Iterable[int]) -> tuple[int | None, ...]:
+    """A window's `dims`, where these places all have the axis in one dimension."""
+    return dims_at(op, dict.fromkeys(places, dim))

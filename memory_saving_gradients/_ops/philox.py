@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._tensorflow.host import on_host
+from .._tensorflow.host import on_host
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -34,7 +34,7 @@ def runs(
     start: Any,
     rows: Any,
 ) -> tf.Tensor:
-    """As `draw_chunk`."""
+    """The draw is `before` x `length` x `after`. Returns these rows of each run, in order."""
     count = rows * after
     with on_host():
         step = tf.cast(length, tf.int64) * tf.cast(after, tf.int64)

@@ -1,4 +1,4 @@
-"""A chunk or a tile of a convolution's gradient on a CPU, without the unfolded copy of its image.
+"""What a convolution's gradients take on a CPU, and chunks of them that unfold no image.
 
 TensorFlow's own kernels unfold an image to 9 or 27 times its size. The filter's also takes 30 MiB,
 or the processor's last cache, however few the rows are. In 3-D it runs seven times slower instead
@@ -11,13 +11,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis import costs
-from ..._analysis.layouts import is_channels_last
-from ..._analysis.scratch import unfolds
-from ..._analysis.shapes import Shapes
-from ..._tensorflow import loops, op_types
-from .spans import maximum
+from .._target import Target
+from .._tensorflow import loops, runtime
+from .common import traits
+from .common.emitting import Chunk
+from .common.images import is_channels_last
+from .common.readings import Planned
+from .common.record import LoopScratch, Scratch
+from .common.spans import maximum
 
+# In 2-D, TensorFlow's kernels unfold as many images as fit in this.
+_UNFOLD_BYTES = 30 * 2**20
+# In 3-D they fill the processor's last cache instead, unless that is over this many times their
+# operands. Then they use Eigen's kernel, which takes nothing from TensorFlow's allocator.
+_MOST_UNFOLDED = 25
 # Each tap of a filter is one product in the graph.
 _MOST_TAPS = 125
 # A slice is a view only if it starts at a multiple of this many bytes.
@@ -26,11 +33,68 @@ _ALIGNMENT = 64
 _AT_ONCE = 2
 
 
-def is_avoided(op: tf.Operation) -> bool:
-    """In a step that is not compiled."""
-    if costs.is_gpu(op.device) or not unfolds(op):
-        return False
-    kernel, is_filter = _kernel(op), op.type in op_types.FILTER_GRADIENTS
+def scratch(op: tf.Operation, shapes: Planned, target: Target) -> Scratch:
+    """What the op's own kernel takes. oneDNN's copies the operands into a layout of its own."""
+    operands = sum(map(shapes.bytes, op.inputs))
+    if not _is_volume(op):
+        is_native = target.has_native_cpu_kernels
+        return Scratch(_unfolded(op, shapes, _UNFOLD_BYTES) if is_native else operands)
+    if not target.has_native_cpu_kernels:
+        return Scratch(operands, operands)
+    size = _unfolded(op, shapes, 1 if _is_single(op, shapes) else runtime.last_cache_bytes())
+    is_unfolded = size <= _MOST_UNFOLDED * (operands + shapes.bytes(op.outputs[0]))
+    return Scratch(size, size) if is_unfolded else Scratch()
+
+
+def loop_scratch(op: tf.Operation, shapes: Planned, target: Target, is_tiled: bool) -> LoopScratch:
+    if _is_avoided(op):
+        # Every chunk makes the kernel reversed and turned, or its taps and their stack.
+        copies = int(2 * _kernel(op).num_elements() * op.outputs[0].dtype.size)
+        return LoopScratch(copies, _padded_bytes(op, shapes), copies)
+    if not is_tiled:
+        return LoopScratch(scratch(op, shapes, target).size, 0)
+    one = _unfolded(op, shapes, 1)
+    if _is_single(op, shapes):
+        return LoopScratch(0, one)
+    if not _is_volume(op):
+        return LoopScratch(_UNFOLD_BYTES, one)
+    most = _MOST_UNFOLDED * sum(map(shapes.bytes, (*op.inputs, *op.outputs)))
+    return LoopScratch(0 if one > most else runtime.last_cache_bytes(), min(one, most))
+
+
+def chunk(chunk: Chunk) -> list[tf.Tensor]:
+    op, inputs = chunk.op, chunk.inputs
+    if not (chunk.target.has_native_cpu_kernels and _is_avoided(op)):
+        return chunk.run()
+    if op.type in traits.FILTER_GRADIENTS:
+        return [_filter_gradient(op, inputs[0], inputs[2])]
+    part = _input_gradient(op, *inputs[1:])
+    part.set_shape(chunk.static[0])
+    return [part]
+
+
+def _is_volume(op: tf.Operation) -> bool:
+    return bool(op.type.startswith("Conv3D"))
+
+
+def _is_single(op: tf.Operation, shapes: Planned) -> bool:
+    """Whether it is the input's gradient for one image, which takes just that image's room."""
+    return op.type in traits.INPUT_GRADIENTS and shapes.of(op.inputs[2])[:1] == (1,)
+
+
+def _unfolded(op: tf.Operation, shapes: Planned, room: int) -> int:
+    """The bytes of as many unfolded images as it takes to fill the room."""
+    kernel = shapes.of(op.outputs[0] if op.type in traits.FILTER_GRADIENTS else op.inputs[1])
+    pixels = math.prod(shapes.of(op.inputs[2])[1:-1])
+    patch, filters = math.prod(kernel[:-1]), math.prod(kernel[-1:])
+    item = int(op.outputs[0].dtype.size)
+    image = (pixels * patch + pixels * filters + patch * filters) * item
+    return math.ceil(room / max(image, 1)) * pixels * patch * item
+
+
+def _is_avoided(op: tf.Operation) -> bool:
+    """Whether its chunks are made of other ops, where TensorFlow's own kernel would run."""
+    kernel, is_filter = _kernel(op), op.type in traits.FILTER_GRADIENTS
     image = op.inputs[0] if is_filter else op.outputs[0]
     is_plain = (
         is_channels_last(op)
@@ -47,15 +111,10 @@ def is_avoided(op: tf.Operation) -> bool:
     return is_centred and set(op.get_attr("strides")) == {1}
 
 
-def kernel_copies(op: tf.Operation) -> int:
-    """Bytes that every chunk makes: the kernel reversed and turned, or its taps and their stack."""
-    return int(2 * _kernel(op).num_elements() * op.outputs[0].dtype.size)
-
-
-def scratch(op: tf.Operation, shapes: Shapes) -> int:
-    """Of a chunk that has every row."""
+def _padded_bytes(op: tf.Operation, shapes: Planned) -> int:
+    """The copies that those other ops take, for a chunk that has every row."""
     padded = shapes.bytes(op.inputs[2])
-    if op.type in op_types.INPUT_GRADIENTS:
+    if op.type in traits.INPUT_GRADIENTS:
         return padded * (op.get_attr("padding") == b"VALID")
     image, strides = op.inputs[0], math.prod(op.get_attr("strides"))
     is_aligned = _kernel(op)[-2] * image.dtype.size % _ALIGNMENT == 0
@@ -63,7 +122,7 @@ def scratch(op: tf.Operation, shapes: Shapes) -> int:
     return padded + int(copies * shapes.bytes(image))
 
 
-def input_gradient(op: tf.Operation, kernel: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+def _input_gradient(op: tf.Operation, kernel: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     """A convolution with the kernel turned about."""
     widths, padding = _kernel(op)[:-2], op.get_attr("padding").decode()
     axes = [*range(len(widths))]
@@ -77,7 +136,7 @@ def input_gradient(op: tf.Operation, kernel: tf.Tensor, gradient: tf.Tensor) -> 
     return convolve(input=gradient, filter=turned, strides=op.get_attr("strides"), padding=padding)
 
 
-def filter_gradient(op: tf.Operation, image: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+def _filter_gradient(op: tf.Operation, image: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
     """Both are padded to one grid and flattened. Each tap is then a product at some offset.
 
     With a stride, the image is first parted into one such grid for each remainder.
@@ -137,7 +196,7 @@ def _mended(
 
 
 def _kernel(op: tf.Operation) -> tf.TensorShape:
-    return (op.outputs[0] if op.type in op_types.FILTER_GRADIENTS else op.inputs[1]).shape
+    return (op.outputs[0] if op.type in traits.FILTER_GRADIENTS else op.inputs[1]).shape
 
 
 def _dim(tensor: tf.Tensor, at: int) -> Any:

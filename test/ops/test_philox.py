@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from memory_saving_gradients._transforms.chunks import philox
+from memory_saving_gradients._ops import philox
 
 KEY = tf.constant([2**63 + 12345678901], tf.uint64)
 # Its low word overflows within the draw.
