@@ -35,6 +35,7 @@ SUITES = {
     "tiles-resnet": "tiles.resnet",
     "planning": "planning.planning",
     "gpu": "gpu.gpu",
+    "gpu-work": "gpu.compiled_work",
     "gpu-audit": "gpu.audit",
     "gpu-audit-xla": "gpu.audit_under_xla",
     "gpu-llama": "gpu.llama",

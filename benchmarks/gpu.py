@@ -20,7 +20,7 @@ import tensorflow as tf
 
 import memory_saving_gradients as msg
 
-from . import apart, candidates, models, varied
+from . import apart, candidates, compiled, models, varied
 from .candidates import Row
 
 MODELS = ("resnet-56x512", "gpt-12x64", "lm-4", "unet-128x64")
@@ -49,15 +49,7 @@ def _gpu(name: str, _: int) -> Iterator[Row]:
     _card()
     for is_compiled in (False, True):
         work = models.by_name(name)
-        ways: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-            "plain": (work.loss, tf.gradients),
-            "default": (work.loss, msg.gradients),
-            "budget 0.5": (work.loss, partial(msg.gradients, memory_budget=0.5)),
-        }
-        if isinstance(work.model, keras.Sequential):
-            by_hand = candidates.segmented(work, 1 if name == "lm-4" else 2, tf.recompute_grad)
-            ways["tf.recompute_grad"] = by_hand, tf.gradients
-        for label, (loss, gradients) in ways.items():
+        for label, (loss, gradients) in _ways(name, work).items():
             print(f"  {name}, {label}", file=sys.stderr, flush=True)
             before, step = msg.last_plan(), gradient_step(work, loss, gradients, is_compiled)
             peak, plan = measure.working_memory(step), msg.last_plan()
@@ -75,14 +67,52 @@ def _gpu(name: str, _: int) -> Iterator[Row]:
             }
 
 
+def _ways(name: str, work: models.Workload) -> dict[str, tuple[Any, Any]]:
+    """By label: a loss, and the function that takes its gradients."""
+    ways: dict[str, tuple[Any, Any]] = {
+        "plain": (work.loss, tf.gradients),
+        "default": (work.loss, msg.gradients),
+        "budget 0.5": (work.loss, partial(msg.gradients, memory_budget=0.5)),
+    }
+    if isinstance(work.model, keras.Sequential):
+        by_hand = candidates.segmented(work, 1 if name == "lm-4" else 2, tf.recompute_grad)
+        ways["tf.recompute_grad"] = by_hand, tf.gradients
+    return ways
+
+
+def compiled_work(_: int) -> Iterator[Row]:
+    """The steps of `gpu` under XLA, by the compiler's own program. Nothing is run.
+
+    The bytes are those that its kernels read and write, where a slice counts as its part. The FLOPs
+    are those of its matrix products and convolutions.
+    """
+    return apart.each(_compiled_work, MODELS, 0)
+
+
+def _compiled_work(name: str, _: int) -> Iterator[Row]:
+    _card()
+    work, counts = models.by_name(name), []
+    for label, (loss, gradients) in _ways(name, work).items():
+        step = gradient_step(work, loss, gradients, is_compiled=True)
+        counts.append(own := compiled.work_of(step.func, *step.args))
+        yield {
+            "model": name,
+            "gradients": label,
+            "GiB moved": round(own.moved / 2**30, 1),
+            "bytes over plain": round(own.moved / counts[0].moved, 2),
+            "GFLOPs": round(own.flops / 1e9),
+            "FLOPs over plain": round(own.flops / counts[0].flops, 2),
+        }
+
+
 def gradient_step(
     work: models.Workload, loss: Callable[..., Any], gradients: Any, is_compiled: bool = False
-) -> Callable[[], Any]:
+) -> "partial[Any]":
     @tf.function(autograph=False, jit_compile=is_compiled)
     def step(inputs: tf.Tensor, labels: tf.Tensor) -> Any:
         return gradients(loss(inputs, labels), work.model.trainable_variables)
 
-    return lambda: step(work.inputs, work.labels)
+    return partial(step, work.inputs, work.labels)
 
 
 def audit(_: int) -> Iterator[Row]:

@@ -343,7 +343,8 @@ def manual_commands():
 
 
 def manual_command(start):
-    (command,) = {command for command in manual_commands() if command.startswith(start)}
+    found = {command for command in manual_commands() if command.startswith(start)}
+    (command,) = found & {start} or found
     return command
 
 

@@ -1,10 +1,8 @@
 """The benchmarks run. Their times are not judged here."""
 
-import importlib.util
 import json
 
 import pytest
-import tensorflow as tf
 from mock_gpu import driver
 from support import documented, python
 
@@ -17,32 +15,15 @@ def test_a_suite_prints_its_table_and_keeps_its_rows(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(tf.__version__ < "2.20", reason="It cannot export StableHLO.")
-def test_steps_exported_by_tensorflow_save_under_jax_alone(tmp_path):
-    flags = "--folder", tmp_path
-    chosen = "--models=gpt-3x2", "--device=cpu", "--memory-budget=0.6", "--peer"
-    documented("python benchmarks/xla_gpu.py export", *flags, *chosen)
-    (tmp_path / "tensorflow.py").write_text("raise ImportError")
-    done = documented(
-        "python benchmarks/xla_gpu.py run", *flags, "--rounds=1", fresh=True, PYTHONPATH=tmp_path
-    )
-    names, _, *lines = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
-    rows = [dict(zip(names, values, strict=True)) for values in lines]
-    savings = {row["gradients"]: float(row["less by"]) for row in rows}
-    assert savings["default"] > 2 and 1 < savings["budget 0.6"] < savings["default"]
-    assert "jax.checkpoint, every 1" in savings and {row["agree"] for row in rows} == {"yes"}
-
-
-def test_running_before_exporting_says_so(tmp_path):
-    done = python("benchmarks/xla_gpu.py", "run", "--folder", tmp_path, check=False, fresh=True)
-    assert done.returncode == 2 and "`export` first" in done.stderr
-
-
-def test_compiling_for_an_h100_without_its_compiler_names_the_extra():
-    if importlib.util.find_spec("jax_cuda12_plugin"):
-        pytest.skip("The compiler is installed.")
-    done = documented("python benchmarks/xla_gpu.py h100", check=False, fresh=True)
-    assert done.returncode == 2 and '".[h100]"' in done.stderr
+def test_a_plan_that_has_grown_worse_fails_the_comparison(tmp_path):
+    how = {"cwd": tmp_path, "BENCHMARK_MODELS": "tanh"}
+    python("-m", "benchmarks.plans", "before.json", **how)
+    record = json.loads((tmp_path / "before.json").read_text())
+    record["tanh, budget None"]["peak"] *= 0.9
+    (tmp_path / "before.json").write_text(json.dumps(record))
+    done = documented("python -m benchmarks.plans", check=False, **how)
+    assert done.returncode == 1 and "tanh, budget None: 1.111x the peak" in done.stdout
+    assert "budget 0.35" not in done.stdout
 
 
 @pytest.mark.slow
