@@ -25,6 +25,16 @@ def images(x, w):
     return tf.nn.max_pool2d(tf.image.resize(x, (6, 6), "nearest"), 2, 2, "SAME")
 
 
+def diagonals(x, w):
+    """The matrix is wide as planned, and may be fed tall."""
+    some, every = tf.reduce_sum(x, [1, 2]), tf.stop_gradient(tf.reduce_sum(x, 2)[:, 0])
+    count, ones = tf.shape(x)[0], tf.ones(tf.shape(x)[:1])
+    square = tf.matmul(some, every, transpose_b=True) / 9 * tf.linalg.diag(ones * w[0, 0])
+    wide = tf.tile(some, [1, 2])
+    taken = tf.linalg.diag_part(tf.sin(wide + tf.eye(count, 8)))
+    return tf.concat([tf.reduce_sum(square, 1), taken], 0)
+
+
 def volumes(x, w):
     x = tf.nn.conv3d(x[:, None], w[None, None, None], [1] * 5, "SAME")
     return tf.nn.max_pool3d(tf.nn.avg_pool3d(x, 2, 1, "SAME"), 2, 1, "SAME")
@@ -103,6 +113,14 @@ CASES = {
         lambda x, w: tf.linalg.band_part(x, 1, 0) + tf.linalg.band_part(x, -1, 2),
         "0123",
         "MatrixBandPart",
+    ),
+    "diagonals": (diagonals, "0", "MatrixDiagV3 MatrixSetDiagV3 MatrixDiagPartV3"),
+    "special": (
+        lambda x, w: (
+            tf.math.erfinv(tf.sin(x) / 2) * tf.math.bessel_i0e(x) + tf.abs(tf.complex(x, w[0]))
+        ),
+        "0123",
+        "Erfinv BesselI0e Complex ComplexAbs",
     ),
     "resizing": (
         lambda x, w: (

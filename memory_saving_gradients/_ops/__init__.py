@@ -6,6 +6,7 @@
 
 from . import (  # noqa: F401
     convolutions,
+    diagonals,
     draws,
     elementwise,
     fills,

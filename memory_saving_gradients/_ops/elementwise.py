@@ -14,7 +14,7 @@ from .common.emitting import Chunk
 from .common.images import is_channels_last
 from .common.labels import Labels, from_left, from_right
 from .common.readings import Exact, Planned, Probed
-from .common.record import describe
+from .common.record import describe, others
 from .common.symbols import Fact
 
 # About the length of Eigen's polynomial for tanh or exp.
@@ -104,6 +104,17 @@ elementwise("FloorMod", t.BROADCASTING, t.DIVIDING)
 elementwise(
     "BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift Xdivy Xlog1py Xlogy", t.BROADCASTING
 )
+
+# Special functions, complex numbers and rarer arithmetic. Neither XLA's kernels for them nor their
+# layouts are known.
+_rare = partial(elementwise, lacks=[t.ALIKE_UNDER_XLA, t.FOLLOWING_LAYOUT])
+_special = partial(_rare, flops=transcendental)
+_special(others("^(Bessel|Fresnel)"), t.DEAR)
+_special("Angle Betainc Dawsn Erfinv Expint Ndtri Spence", t.DEAR)
+_special("Igamma IgammaGradA Igammac Polygamma RandomGammaGrad Zeta", t.DEAR, t.BROADCASTING)
+_rare("BiasAddV1 ComplexAbs Conj Imag InvGrad Invert PopulationCount Real")
+_rare("Complex NextAfter", t.BROADCASTING)
+_rare("Mod TruncateDiv TruncateMod", t.BROADCASTING, t.DIVIDING)
 
 # Comparisons and choices.
 elementwise("Less", t.BROADCASTING, t.COMPARISONS, on_numbers=operator.lt)

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import tensorflow as tf
+
 from .._analysis import effects, recomputable
 from .._analysis.buffers import key
 from .._analysis.checkpoints import Selection
@@ -13,6 +15,7 @@ from .._ops import traits
 from .._planner import search
 from .._report.units import format_bytes
 from .._transforms.chunks.offers import least_bytes, why_off
+from .._transforms.chunks.regions import NO_RULE
 from .._transforms.loops.closed import why_closed
 from ..policies import _label
 from .choice import DISAPPOINTING, Choice, Chooser
@@ -64,13 +67,16 @@ def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | No
         advice.notes += [_NEAR_FLOOR] * problem.is_rounded
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
+    may_chunk = limit is None or chooser.chunking or not choice.has_room
+    whole = _why_whole(reading, chooser, choice) if may_chunk else []
     if is_poor and not is_forward and (limit is None or (is_idle and peak > limit.bytes)):
         outcome = "Nothing is recomputed" if is_idle else "Little is saved"
-        advice.complaints.append(f"{outcome}: {_why_not(reading.selection, choice)}.")
+        cause = next((f" {note}" for note in whole if NO_RULE in note), "")
+        advice.complaints.append(f"{outcome}: {_why_not(reading.selection, choice)}.{cause}")
+        whole = [] if cause else whole
     if reading.options.checkpoints == "auto" and reading.selection.tensors and limit is None:
         advice.complaints += _poor_marks(reading, peak)
-    if limit is None or chooser.chunking or not choice.has_room:
-        advice.notes += _why_whole(reading, chooser, choice)
+    advice.notes += whole
     return advice
 
 
@@ -107,7 +113,12 @@ def _why_whole(reading: Reading, chooser: Chooser, choice: Choice) -> list[str]:
     exits = {key(t) for op in extraction.ops if isinstance(op, Merged) for t in op.outputs}
     if not (large := [tensor for tensor in large if key(tensor) not in exits]):
         return []
-    tensor = max(large, key=lambda tensor: (key(tensor) in refusals, size(tensor)))
+
+    def weight(tensor: tf.Tensor) -> tuple[bool, int, bool]:
+        # An op with no rule is a first cause, of which its neighbours' reasons are only effects.
+        return key(tensor) in refusals, size(tensor), NO_RULE in refusals.get(key(tensor), "")
+
+    tensor = max(large, key=weight)
     if off := why_off(reading):
         why = f"stays whole, as {off}"
     elif chooser.chunking:

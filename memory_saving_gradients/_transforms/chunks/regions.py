@@ -17,6 +17,7 @@ import tensorflow as tf
 from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
 from ..._ops import checks_entries, traits
+from ..._tensorflow import graphs
 from .axes import Axis, Rules, Split, operands
 from .whole_shapes import WholeShapes
 
@@ -32,6 +33,8 @@ _ROUNDS = 10
 # Where each layer's loop would run all the layers before it, the search would take quadratic time.
 # It gives up once the loops hold each op this many times on average.
 _MOST_REPEATS = 8
+
+NO_RULE = ", which has no rule for chunks at these shapes"
 
 Refusals = dict[Key, str]
 """Why each large tensor that set off a refusal stays whole. The first reason stands."""
@@ -112,8 +115,7 @@ def find_regions(
         if may_join(tensor.op):
             inside.add(key(tensor))
         else:
-            reason = f"comes from {tensor.op.type}, which has no rule for chunks at these shapes"
-            refusals.setdefault(key(tensor), reason)
+            refusals.setdefault(key(tensor), f"comes from {_named(tensor.op)}{NO_RULE}")
     for left in reversed(range(_ROUNDS)):
         finder = _Finder(ops, inside, rules, may_join, given, refusals, cuts)
         regions = finder.run(needed, is_hasty=left < _ROUNDS // 2)
@@ -139,6 +141,11 @@ def spread(seed: tf.Tensor, axis: Axis, rules: Rules, within: set[Key] | None) -
                     found[key(other)] = its
                     pending.append(other)
     return found
+
+
+def _named(op: tf.Operation) -> str:
+    """The op's name and type, with the user's line that made it."""
+    return f"{op.name} ({', '.join(filter(None, [op.type, graphs.source_line(op)]))})"
 
 
 def _readers(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, int]]:
@@ -386,7 +393,8 @@ class _Finder:
             elif op.graph.building_function and op in {t.op for t in op.graph.outputs}:
                 self._refuse([key(tensor)], "is returned")
             else:
-                self._refuse([key(tensor)], f"is needed whole by {op.name} ({op.type})")
+                cause = "" if self._may_join(op) else NO_RULE
+                self._refuse([key(tensor)], f"is needed whole by {_named(op)}{cause}")
 
     def _refuse(self, tensors: Iterable[Key], reason: str) -> None:
         for tensor in filter(self._inside.__contains__, tensors):
