@@ -105,10 +105,9 @@ def _block_batch(op: tf.Operation, rank: int, shapes: Exact) -> Sequence[Dim | N
     return [made, *[None] * (rank - 1)]
 
 
-# A dilated convolution runs between these two, where its kernel has no dilation.
 describe(
     "BatchToSpaceND SpaceToBatchND",
-    *(t.CROSSED_BY_CASTS, t.SIZED_BY_VALUES),
+    *(t.BLOCKS, t.CROSSED_BY_CASTS, t.SIZED_BY_VALUES),
     labels=_block_labels,
     windows=_block_windows,
     shape=_block_batch,

@@ -88,6 +88,8 @@ CONVOLUTIONS = Trait(ALL_CONVOLUTIONS, ALIKE_UNDER_XLA)
 INPUT_GRADIENTS = Trait(ALL_CONVOLUTIONS)
 """In a forward pass, these are transposed convolutions."""
 FILTER_GRADIENTS = Trait(ALL_CONVOLUTIONS)
+BLOCKS = Trait()
+"""A dilated convolution runs between two of these, where its kernel has no dilation."""
 
 # Where a copy that differs in the last bit would matter.
 

@@ -1,6 +1,7 @@
 """Which tensors are chunked, or left whole, for another reason than their size."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Sequence
 
 import tensorflow as tf
@@ -17,6 +18,9 @@ _SHAPE_ELEMENTS = 8
 _SPREAD = 16
 # Below so many resolutions, tensors are small and halos are most of a tile.
 _MOST_LEVELS = 3
+# Padding and cropping change an image's pixels a little. A pooling leaves at most half.
+_SAME_RESOLUTION = 2 / 3
+_MAKING_IMAGES = traits.CONVOLUTIONS | traits.INPUT_GRADIENTS | traits.BLOCKS
 
 
 def find_masks(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> set[Key]:
@@ -47,18 +51,20 @@ def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> li
 
     A narrow one counts too. The logits' loss can then share a loop with its gradient.
     """
-    widest: dict[int, list[int]] = {}
+    widest = Counter[int]()
     for tensor in tensors:
-        shape = shapes.of(tensor)
-        if tensor.op.type in traits.CONVOLUTIONS | traits.INPUT_GRADIENTS and all(shape):
-            channels = shape[-1 if is_channels_last(tensor.op) else 1]
-            widest.setdefault(math.prod(shape) // channels, []).append(shapes.bytes(tensor))
+        shape, op = shapes.of(tensor), tensor.op
+        if op.type in _MAKING_IMAGES and all(shape):
+            channels = shape[-1 if op.type in traits.BLOCKS or is_channels_last(op) else 1]
+            count = math.prod(shape) // channels
+            widest[count] = max(widest[count], shapes.bytes(tensor))
     found: list[list[tf.Tensor]] = []
     pixels, least = set[int](), math.inf
-    for count in sorted(widest, reverse=True):
-        pixels.add(count)
-        if max(widest[count]) >= least_bytes and len(found) < _MOST_LEVELS:
-            least = min(least, max(widest[count]))
+    while (left := widest.keys() - pixels) and len(found) < _MOST_LEVELS:
+        own = [count for count in left if count > _SAME_RESOLUTION * max(left)]
+        pixels.update(own)
+        if (size := max(map(widest.__getitem__, own))) >= least_bytes:
+            least = min(least, size)
             found.append(
                 [t for t in tensors if shapes.bytes(t) >= least or pixels & _pixels(shapes.of(t))]
             )
