@@ -21,6 +21,14 @@ def _axes(op: tf.Operation, sizes: Probed) -> list[int] | None:
     return static_axes(op.inputs[0 if op.type == "Split" else -1], len(sizes.of(op.outputs[0])))
 
 
+def split_source(op: tf.Operation, dim: int) -> tf.Tensor | None:
+    """The tensor that the op splits along this dimension, if it does."""
+    if op.type not in ("Split", "SplitV") or not (rank := op.outputs[0].shape.rank):
+        return None
+    source, axis = op.inputs[::-1] if op.type == "Split" else op.inputs[::2]
+    return source if static_axes(axis, rank) == [dim] else None
+
+
 def _labels(op: tf.Operation, sizes: Probed) -> Labels | None:
     if (axes := _axes(op, sizes)) is None:
         return None

@@ -12,17 +12,23 @@ import tensorflow as tf
 from ..._analysis.buffers import Key, key
 from ..._planner.menu import Item, Lead
 from ..._report import progress
+from ..edits import Edits
+from . import repeats, unfusing
 from .axes import Rules
 from .candidates import levels
 from .cuts import Cuts
 from .regions import find_regions
+from .sums import read_again
 from .survey import Priced, Survey
-from .unfusing import unfused
 
 # The convolutions in a run that is computed again for its gradient. A run of 1 is not.
 _SPANS = (2, 4, 8, 16)
 # A longer run is tried only if the last one left at most this share of the floor before it.
 _BETTER = 0.9
+# Each swaps ops that would stop a tile for others that compute the same.
+_PATTERNS = (unfusing.spell_out, repeats.fold)
+# They also swap ops this many times smaller than any candidate, which a run of tiles may pass.
+_SMALLER = 16
 
 
 class _Layout(NamedTuple):
@@ -99,12 +105,15 @@ class TileOffers:
 
     @cached_property
     def _survey(self) -> Survey:
-        reading, swaps = unfused(self._given.reading, self._least)
-        return (
-            replace(self._given, reading=reading, refusals={}, swaps=swaps)
-            if swaps
-            else self._given
-        )
+        """The step as it is while the patterns' swaps hold. The graph is left as it was."""
+        given, edits = self._given, Edits()
+        try:
+            for pattern in _PATTERNS:
+                pattern(given.reading, self._least // _SMALLER, edits)
+            reading, swaps = read_again(given.reading, edits.replaced), edits.replaced
+        finally:
+            edits.undo()
+        return replace(given, reading=reading, refusals={}, swaps=swaps) if swaps else given
 
     @cached_property
     def _levels(self) -> list[list[tf.Tensor]]:

@@ -7,29 +7,22 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ..._analysis.buffers import Key
 from ..._analysis.extract import Reading
 from ..._tensorflow import formulas, graphs
 from ..edits import Edits
-from .sums import read_again
 
 
-def unfused(reading: Reading, least_bytes: int) -> tuple[Reading, dict[Key, tf.Tensor]]:
-    """A reading that holds while the tensors are swapped so. The graph is left as it was."""
-    step, edits = reading.step, Edits()
+def spell_out(reading: Reading, least_bytes: int, edits: Edits) -> None:
+    step = reading.step
     ops = {*step.forward, *step.backward}
     fused = [op for op in step.forward if op.type == "FusedBatchNormV3"]
-    try:
-        for op in (op for op in fused if 16 * reading.shapes.bytes(op.inputs[0]) >= least_bytes):
-            # Outputs 3 to 5 are the kernel's own, for its gradient.
-            readers = {r for tensor in op.outputs[3:] for r in tensor.consumers() if r in ops}
-            is_plain = all(_is_gradient(reader, op) for reader in readers)
-            if is_plain and op.inputs[0].shape.rank and not graphs.control_readers(op):
-                with op.graph.as_default(), formulas.unrecorded(), op.graph.name_scope(None):
-                    _spell_out(op, sorted(readers, key=graphs.creation_index), edits)
-        return read_again(reading, edits.replaced), edits.replaced
-    finally:
-        edits.undo()
+    for op in (op for op in fused if reading.shapes.bytes(op.inputs[0]) >= least_bytes):
+        # Outputs 3 to 5 are the kernel's own, for its gradient.
+        readers = {r for tensor in op.outputs[3:] for r in tensor.consumers() if r in ops}
+        is_plain = all(_is_gradient(reader, op) for reader in readers)
+        if is_plain and op.inputs[0].shape.rank and not graphs.control_readers(op):
+            with op.graph.as_default(), formulas.unrecorded(), op.graph.name_scope(None):
+                _spell_out(op, sorted(readers, key=graphs.creation_index), edits)
 
 
 def _is_gradient(reader: tf.Operation, op: tf.Operation) -> bool:

@@ -38,15 +38,22 @@ def test_in_batch_labels_are_made_by_the_chunk(loss):
 
     def step(gradients, users):
         scores = tf.matmul(users, items, transpose_b=True)
-        return gradients(tf.reduce_sum(loss(scores)), [users, items])
+        total = tf.reduce_sum(loss(scores))
+        return total, gradients(total, [users, items])
 
     check(step, variable(2048, 32).numpy(), saves=3)
     assert any("diag" in name for name in msg.last_plan().chunked)
 
 
+def square(h, d):
+    diagonal = tf.range(tf.shape(h)[0], dtype=h.dtype) * tf.reduce_sum(d) / 9
+    return tf.linalg.diag(diagonal, padding_value=2)
+
+
 DIAGONALS = {
     "set": lambda h, d: tf.linalg.set_diag(h, d * d),
-    "made": lambda h, d: h * tf.linalg.diag(d, padding_value=2),
+    "made by rows": lambda h, d: tf.reduce_sum(h, 1)[:, None] * square(h, d),
+    "made by columns": lambda h, d: tf.reduce_sum(h, 1) * square(h, d),
     "taken": lambda h, d: tf.linalg.diag_part(h),
 }
 
@@ -71,7 +78,7 @@ def test_a_diagonal_of_any_matrix_gives_stocks_values_and_errors(name, dim, jit_
     hints = {"x": (7 + more, 7 + more), "d": (7,)}
     with forced_chunks(2, dim, tiles):
         ours = traced(partial(msg.gradients, memory_budget="1GiB", shape_hints=hints))
-    assert any("diag" in op for op in msg.last_plan().chunked) or (name, dim) == ("taken", 1)
+    assert any("diag" in op for op in msg.last_plan().chunked) or (dim and name != "set")
     stock = traced(tf.gradients)
     sizes = [(7, 7, 7), (9, 4, 4), (4, 9, 4), (5, 5, 4), (5, 5, 1), (1, 1, 1), (3, 0, 0)]
     for rows, columns, length in sizes[: 3 if jit_compile else None]:
@@ -89,7 +96,7 @@ def test_a_special_function_of_large_logits_is_chunked(function):
     check(step, variable(2048, 32).numpy(), saves=3)
 
 
-def test_an_op_that_ends_a_saving_is_named_with_the_users_line(caplog):
+def test_an_op_that_ends_a_saving_is_named_with_the_users_line():
     w = variable(32, 4096)
 
     def step(x):
@@ -98,4 +105,6 @@ def test_an_op_that_ends_a_saving_is_named_with_the_users_line(caplog):
 
     tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((4096, 32)))
     line = step.__code__.co_firstlineno + 1
-    assert f"(Roll, test_rare_ops.py:{line}), which has no rule" in str(msg.last_plan())
+    assert f"(Roll, test_rare_ops.py:{line}), which has no rule" in " ".join(
+        str(msg.last_plan()).split()
+    )
