@@ -23,6 +23,7 @@ _AMPLE_BYTES = 2**30
 _SHARE_OF_ROOM = 1 / 8
 # Few kernels take more.
 _HIGHEST_RANK = 8
+_KEEPING_LENGTHS = ("Identity", "ZerosLike")
 _NOT_REPLAYED = traits.OPAQUE | traits.V1_CONTROL_FLOW
 
 
@@ -238,8 +239,12 @@ class Shapes:
         if op.type == "TensorListFromTensor":
             self._lengths[op, 0] = (*self.of(op.inputs[0]), ASSUMED_LENGTH)[0]
         elif op.type == "TensorListReserve":
-            self._lengths[op, 0] = int(self.value(op.inputs[1]) or ASSUMED_LENGTH)
-        elif op.type == "Identity" or op.type in traits.LOOPS:
+            # A gradient's list is as long as the list that it belongs to.
+            count = op.inputs[1].op
+            like = (count.inputs[0].op, count.inputs[0].value_index) if count.inputs else None
+            length = self._lengths.get(like) if like and count.type == "TensorListLength" else None
+            self._lengths[op, 0] = int(length or self.value(op.inputs[1]) or ASSUMED_LENGTH)
+        elif op.type in _KEEPING_LENGTHS or op.type in traits.LOOPS:
             for index, tensor in enumerate(op.inputs):
                 if (tensor.op, tensor.value_index) in self._lengths:
                     self._lengths[op, index] = self._lengths[tensor.op, tensor.value_index]
@@ -340,8 +345,20 @@ class Shapes:
         elif op.type == "TensorListStack" and partial.rank:
             items = op.inputs[0]
             length = partial[0] or self._lengths.get((items.op, items.value_index), ASSUMED_LENGTH)
-            return (length, *(self.batch if size is None else size for size in partial[1:]))
+            return (length, *self._item_shape(op, partial[1:]))
         return None
+
+    def _item_shape(self, stack: tf.Operation, known: tf.TensorShape) -> Shape:
+        """A gradient's stack is told its items' shape. Another's is what its loop's body writes."""
+        told, items = self.value(stack.inputs[1]), contents.passed_on(stack.inputs[0])
+        found = [] if told is None or (told < 0).any() else [tuple(told.reshape(-1).tolist())]
+        if items.op.type in traits.LOOPS:
+            (body,) = contents.bodies_of(items.op)
+            write = contents.passed_on(body.outputs[items.value_index]).op
+            if write.type == "TensorListSetItem":
+                found.append(self.inside(items.op, body).of(write.inputs[2]))
+        guess = tuple(self.batch if size is None else size for size in known)
+        return next(filter(known.is_compatible_with, found), guess)
 
     def _guess(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape:
         """Takes open sizes from the largest input that the shape allows, or else assumes them."""
