@@ -1,6 +1,7 @@
 """Records the plans of many models, and compares them with an earlier record. No step is run.
 
-A change that should move no plan must leave every graph the same. Run it on the mock GPU too.
+It lists each plan whose peak, work or graph differs. A graph may do so between two runs of one
+commit. Run it on the mock GPU too.
 """
 
 import argparse

@@ -26,11 +26,13 @@ from memory_saving_gradients._planner import ordering
 from memory_saving_gradients._planner.problem import Chunks
 from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._target import Target
-from memory_saving_gradients._tensorflow import formulas, graphs
+from memory_saving_gradients._tensorflow import formulas, functions, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
+from memory_saving_gradients._transforms.change import Change
 from memory_saving_gradients._transforms.chunks import offers, regions, tile_offers
 from memory_saving_gradients._transforms.chunks.axes import Axis
 from memory_saving_gradients._transforms.chunks.cuts import Cuts
+from memory_saving_gradients._transforms.patterns.stage import FOR_ANY_PLAN, respelled
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -299,6 +301,25 @@ def forced_chunks(rows, dim=0, tiles=None):
         mock.patch.object(whole_step, "warn_when_unchunked", note_whole_runs),
     ):
         yield whole_runs
+
+
+def with_patterns(loss, sources):
+    """Our gradients, with the swaps of every pattern that serves any plan, and no other change."""
+
+    def choose(self, limit):
+        reading = respelled(self._reading, FOR_ANY_PLAN, 0, self.edits)
+        offer = Change(reading.plain, is_respelled=True).offer(0)
+        return choice.Choice(offer, choice.unordered(offer), is_ordered=False)
+
+    # The plan is made once the function is traced, between these two callbacks.
+    graph, patch = (
+        tf.compat.v1.get_default_graph(),
+        mock.patch.object(choice.Chooser, "choose", choose),
+    )
+    functions.when_traced(graph, patch.start)
+    gradients = msg.gradients(loss, sources, memory_budget="1GiB")
+    functions.when_traced(graph, patch.stop)
+    return gradients
 
 
 def as_on_a_gpu():

@@ -90,7 +90,7 @@ def _gpu_scratch(op: tf.Operation, shapes: Planned, target: Target, is_turned: b
 
 _COSTS: dict[str, Any] = {"flops": _flops, "gpu_scratch": _gpu_scratch}
 _FORWARD: dict[str, Any] = {**_COSTS, "labels": by_example, "windows": _windows, "batched": (0,)}
-_TO_THE_INPUT = _FORWARD | {"batched": (2,), "shaped_by": 0}
+_TO_THE_INPUT: dict[str, Any] = _FORWARD | {"batched": (2,), "shaped_by": 0}
 _TO_THE_FILTER: dict[str, Any] = _FORWARD | {"batched": (0, 2)}
 _UNFOLDED: dict[str, Any] = {
     "chunk": unfolding.chunk,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -186,6 +186,42 @@ def _strided_windows(op: tf.Operation, sizes: Probed) -> Iterator[Window]:
             entries = () if op.get_attr("begin_mask") >> slot & 1 else ((1, slot),)
             dims = dims_at(op, {whole: dim, 4: own})
             yield Placed(dims, entries, whole, int(strides[slot]), slot, is_alone)
+
+
+class Run(NamedTuple):
+    """The rows that a strided slice's gradient fills. All its other entries are zero."""
+
+    dim: int
+    rows: range
+    part: tf.Tensor
+    is_dropped: bool
+    """Whether the part lacks the dimension, as the gradient of `x[0]` does."""
+
+
+def run_of(op: tf.Operation, whole: tf.TensorShape) -> Run | None:
+    """The run of a gradient whose slice took fixed, adjacent rows along just one dimension."""
+    if op.type != "StridedSliceGrad" or not whole.rank or op.get_attr("new_axis_mask"):
+        return None
+    begin, end, strides = map(tf.get_static_value, op.inputs[1:4])
+    if begin is None or end is None or strides is None or op.control_inputs or set(strides) != {1}:
+        return None
+    names = "begin", "end", "ellipsis", "shrink_axis"
+    from_start, to_end, ellipsis, dropped = (op.get_attr(f"{name}_mask") for name in names)
+    bare = (from_start & to_end & ~dropped) | ellipsis
+    if len(slots := [at for at in range(len(begin)) if not bare >> at & 1]) != 1:
+        return None
+    (slot,) = slots
+    dim = whole.rank - len(begin) + slot if ellipsis % (1 << slot) else slot
+    if not (length := whole[dim]):
+        return None
+    if dropped >> slot & 1:
+        first = int(begin[slot]) % length
+        return Run(dim, range(first, first + 1), op.inputs[4], is_dropped=True)
+    bounds = (
+        None if mask >> slot & 1 else n[slot] for mask, n in ((from_start, begin), (to_end, end))
+    )
+    rows = range(length)[slice(*bounds)]
+    return Run(dim, rows, op.inputs[4], is_dropped=False) if rows else None
 
 
 def _strided_length(along: formulas.Along) -> Dim:

@@ -80,7 +80,7 @@ def decide(
     advice = advise(reading, chooser, choice, limit)
     if choice.change.chunked:
         chooser.edits.replace_all(choice.change.chunked.swaps)
-    else:
+    elif not choice.change.is_respelled:
         chooser.edits.undo()
     plan = describe(reading, chooser, choice, advice, held)
 

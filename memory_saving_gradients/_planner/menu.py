@@ -44,6 +44,14 @@ class Offer(Generic[T]):
     """What the change adds to the step, whatever the schedule and the chunks' rows."""
     change: T
     """What builds it."""
+    least_rank: float = 0
+    """The bound on time of the lead that it was found by."""
+
+    @property
+    def rank(self) -> float:
+        """Its seconds as the search counts them. No offer may beat its lead, or a plan would depend
+        on which leads were followed. What a plan reports is `seconds`."""
+        return max(self.seconds, self.least_rank)
 
     @cached_property
     def points(self) -> list[Point]:
@@ -54,7 +62,7 @@ class Offer(Generic[T]):
         """The lowest peak with each op recomputed at most once, and the rows as offered."""
         point = search.nearly_lowest(self.points)
         turns = sum(chunks.seconds(chunks.rows) for chunks in self.problem.chunks.values())
-        return Candidate(self, point.drops, point.counted, self.seconds + point.price + turns)
+        return Candidate(self, point.drops, point.counted, self.rank + point.price + turns)
 
     @cached_property
     def floor(self) -> int:
@@ -69,7 +77,7 @@ class Candidate(Generic[T]):
     drops: Drops
     peak: int
     seconds: float
-    """Its extra time, as the planner weighs it."""
+    """Its extra time as the search counts it, with its offer's rank and a policy's preferences."""
     spread: float = 0
     """As `Trace.spread`."""
     rows: Mapping[int, int] = field(default_factory=dict)
@@ -152,7 +160,7 @@ class Menu(Generic[T]):
         for item in items:
             if isinstance(item, Offer):
                 peak = item.problem.least_peak
-                self._leads.append(Lead(item.seconds, peak, partial(self._unsearched, item, peak)))
+                self._leads.append(Lead(item.rank, peak, partial(self._unsearched, item, peak)))
             elif isinstance(item, Lead):
                 self._leads.append(item)
             elif item.peak <= self._ceiling:
@@ -163,14 +171,14 @@ class Menu(Generic[T]):
         """With nothing recomputed that need not be, which often fits."""
         point = Point.of(simulate(offer.problem, offer.problem.least))
         yield from self._candidates(offer, [point])
-        yield Lead(offer.seconds + point.price, peak, partial(self._searched, offer, peak))
+        yield Lead(offer.rank + point.price, peak, partial(self._searched, offer, peak))
 
     def _searched(self, offer: Offer[T], peak: int) -> Iterator[Item]:
         found, lowest = self._candidates(offer, offer.points), offer.lowest
         logger.debug("An offer's floor is %d bytes, for %.3g s.", found[0].peak, found[0].seconds)
         yield from found
         above = search.NEAR * min(point.bare for point in offer.points)
-        yield Lead(offer.seconds, above, partial(self._looser, offer, above))
+        yield Lead(offer.rank, above, partial(self._looser, offer, above))
         peak = max(peak, found[0].peak // _MOST_GAIN_BY_NESTING)
         yield Lead(lowest.seconds, peak, partial(self._nested, offer, found[0].peak))
 
@@ -213,7 +221,7 @@ def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
     beside 40. It gets 20 rows at a peak of 60. At 80 it could have 40, and takes 34, which also
     make three turns.
     """
-    seconds, loops = offer.seconds + point.price, offer.problem.chunks
+    seconds, loops = offer.rank + point.price, offer.problem.chunks
     if not loops:
         yield Candidate(offer, point.drops, point.counted, seconds, point.spread)
         return

@@ -15,6 +15,8 @@ class Change:
     """The step as it will be."""
     chunked: Chunked | None = None
     openings: Sequence[Opening] = ()
+    is_respelled: bool = False
+    """Whether it rests on the patterns' swaps even without chunks."""
 
     def offer(self, seconds: float) -> "Offer[Change]":
         return Offer(self.extraction.problem, seconds, self)

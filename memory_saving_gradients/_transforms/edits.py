@@ -41,18 +41,24 @@ class Edits:
     def include(self, other: "Edits") -> None:
         self._undo.callback(other.undo)
 
-    def redirect(self, op: tf.Operation, index: int, copy: tf.Tensor) -> None:
-        """Makes `op` read `copy`, which has the value of its present input."""
-        self.note(op, index, op.inputs[index])
+    def redirect(
+        self, op: tf.Operation, index: int, copy: tf.Tensor, is_final: bool = False
+    ) -> None:
+        """Makes `op` read `copy`, which has the value of its present input.
+
+        A later derivative sees that input again, unless the change `is_final`.
+        """
+        if not is_final:
+            self.note(op, index, op.inputs[index])
         self._undo.callback(graphs.rewire, op, index, op.inputs[index])
         graphs.rewire(op, index, copy)
 
-    def replace(self, old: tf.Tensor, new: tf.Tensor) -> None:
+    def replace(self, old: tf.Tensor, new: tf.Tensor, is_final: bool = False) -> None:
         """Redirects every reader."""
         self.replaced[key(old)] = new
         for op in dict.fromkeys(old.consumers()):
             for index in (index for index, tensor in enumerate(op.inputs) if tensor is old):
-                self.redirect(op, index, new)
+                self.redirect(op, index, new, is_final)
 
     def replace_all(self, swaps: Mapping[tuple[tf.Operation, int], tf.Tensor]) -> None:
         for (op, index), new in swaps.items():
@@ -83,6 +89,18 @@ class Edits:
     def release(self, first: tf.Operation, second: tf.Operation) -> None:
         self._undo.callback(graphs.add_control_input, second, first)
         graphs.remove_control_input(second, first)
+
+    def take_over(self, old: tf.Operation, new: tf.Operation) -> None:
+        """Has all that waits for `old` wait for `new`, the end of a finished function included."""
+        for reader in graphs.control_readers(old):
+            self.release(old, reader)
+            # Not by `order`, whose edges are left out where the function is inlined.
+            self._undo.callback(graphs.remove_control_input, reader, new)
+            graphs.add_control_input(reader, new)
+        effects = old.graph.control_outputs
+        for at in (at for at, effect in enumerate(effects) if effect is old):
+            self._undo.callback(effects.__setitem__, at, old)
+            effects[at] = new
 
     def restore_for_derivatives(self, graph: tf.Graph) -> None:
         """Has later derivatives see the stock edges. A chunk's loop has no custom gradients."""

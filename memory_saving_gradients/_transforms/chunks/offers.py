@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 
 import tensorflow as tf
@@ -19,10 +19,10 @@ from ..._report.units import format_bytes
 from ..._tensorflow import functions, runtime
 from ..change import Change
 from ..edits import Edits
+from ..patterns.stage import FOR_ANY_PLAN, respelled
 from .axes import Axis, Rules
 from .candidates import find_masks, with_masks
 from .regions import LONG_ENOUGH, Refusals, Regions, find_regions, spread
-from .sums import taken_apart
 from .survey import Priced, Survey, WithLoops, unpriced_seconds
 from .tile_offers import TileOffers
 
@@ -110,10 +110,11 @@ class Chunking:
             is_quick = lowest.seconds - self._unpriced <= self._allowed
             return lowest if is_quick and lowest.peak <= _GOOD_MARGIN * best.peak else best
 
+        best = better(self._unchunked)
         for _ in range(_MOST_TRIES):
             # If the smallest did not help, it may have joined what should stay apart.
             least = next((n for n in self._classes if n * _FEW >= best.peak and n not in tried), 0)
-            if not least or (tried and least > min(tried) and best.offer is not self._start):
+            if not least or (tried and least > min(tried) and best.offer.change.chunked):
                 break
             tried.append(least)
             best = better(self._find(least))
@@ -128,13 +129,23 @@ class Chunking:
     def _items(self) -> Iterator[Item]:
         """The rule's sets, fewer tensors for a loose limit, and more for a tight one."""
         floor, tried = self.by_rule, [least for least in self._found if least]
-        for seconds, offers in [*self._found.values(), *self._tiled]:
+        for seconds, offers in [self._unchunked, *self._found.values(), *self._tiled]:
             yield Lead(seconds, 0, offers)
         for left, least in pairwise(self._classes):
             if least not in tried and least > min(tried, default=math.inf) and least >= 2 * left:
                 yield Lead(self._unpriced, left, partial(self._offers, least))
         yield Lead(floor.seconds, 0, partial(self._further, min(tried, default=None), math.inf))
         yield Lead(floor.seconds, 0, lambda: self._tiling.leads(floor.seconds))
+
+    @cached_property
+    def _unchunked(self) -> Priced:
+        """The step with only the patterns' swaps, if there are any."""
+        if (reading := self.survey.reading) is self._given:
+            return Priced(math.inf, tuple)
+        offer = Offer(
+            reading.plain.problem, 0, Change(reading.plain, is_respelled=True), self._unpriced
+        )
+        return Priced(self._unpriced, cache(partial(self._with_loops, offer)))
 
     def _further(self, last: int | None, before: float) -> Iterator[Item]:
         floor = (self._offers(last) if last else ()) or [self._start]
@@ -192,7 +203,7 @@ class Chunking:
 
     @cached_property
     def survey(self) -> Survey:
-        reading = taken_apart(self._given, self._edits)
+        reading = respelled(self._given, FOR_ANY_PLAN, self._least, self._edits)
         return Survey(reading, self._with_loops, self._taken, self.refusals)
 
     @cached_property

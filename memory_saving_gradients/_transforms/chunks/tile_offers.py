@@ -13,21 +13,18 @@ from ..._analysis.buffers import Key, key
 from ..._planner.menu import Item, Lead
 from ..._report import progress
 from ..edits import Edits
-from . import repeats, unfusing
+from ..patterns.stage import FOR_TILES, respelled
 from .axes import Rules
 from .candidates import levels
 from .cuts import Cuts
 from .regions import find_regions
-from .sums import read_again
 from .survey import Priced, Survey
 
 # The convolutions in a run that is computed again for its gradient. A run of 1 is not.
 _SPANS = (2, 4, 8, 16)
 # A longer run is tried only if the last one left at most this share of the floor before it.
 _BETTER = 0.9
-# Each swaps ops that would stop a tile for others that compute the same.
-_PATTERNS = (unfusing.spell_out, repeats.fold)
-# They also swap ops this many times smaller than any candidate, which a run of tiles may pass.
+# Patterns also swap ops this many times smaller than any candidate, which a run of tiles may pass.
 _SMALLER = 16
 
 
@@ -71,7 +68,7 @@ class TileOffers:
 
         def follow() -> Iterator[Item]:
             offers = [
-                o if o.seconds >= seconds else replace(o, seconds=seconds) for o in priced.offers()
+                o if o.rank >= seconds else replace(o, least_rank=seconds) for o in priced.offers()
             ]
             yield from offers
             if rest and (floor := offers[-1].floor) <= _BETTER * before:
@@ -108,11 +105,10 @@ class TileOffers:
         """The step as it is while the patterns' swaps hold. The graph is left as it was."""
         given, edits = self._given, Edits()
         try:
-            for pattern in _PATTERNS:
-                pattern(given.reading, self._least // _SMALLER, edits)
-            reading, swaps = read_again(given.reading, edits.replaced), edits.replaced
+            reading = respelled(given.reading, FOR_TILES, self._least // _SMALLER, edits)
         finally:
             edits.undo()
+        swaps = edits.replaced
         return replace(given, reading=reading, refusals={}, swaps=swaps) if swaps else given
 
     @cached_property

@@ -213,4 +213,5 @@ def opened(offer: Offer[Change], chosen: Sequence[Opening]) -> Offer[Change]:
     )
     extraction = replace(extraction, problem=problem, hidden=hidden)
     change = replace(offer.change, extraction=extraction, openings=chosen)
-    return change.offer(offer.seconds + sum(opening.seconds for opening in chosen))
+    more = sum(opening.seconds for opening in chosen)
+    return Offer(problem, offer.seconds + more, change, offer.least_rank + more)

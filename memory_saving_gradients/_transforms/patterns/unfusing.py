@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from ..._analysis.extract import Reading
-from ..._tensorflow import formulas, graphs
+from ..._tensorflow import graphs
 from ..edits import Edits
+from .scopes import beside
 
 
 def spell_out(reading: Reading, least_bytes: int, edits: Edits) -> None:
@@ -21,8 +22,7 @@ def spell_out(reading: Reading, least_bytes: int, edits: Edits) -> None:
         readers = {r for tensor in op.outputs[3:] for r in tensor.consumers() if r in ops}
         is_plain = all(_is_gradient(reader, op) for reader in readers)
         if is_plain and op.inputs[0].shape.rank and not graphs.control_readers(op):
-            with op.graph.as_default(), formulas.unrecorded(), op.graph.name_scope(None):
-                _spell_out(op, sorted(readers, key=graphs.creation_index), edits)
+            _spell_out(op, sorted(readers, key=graphs.creation_index), edits)
 
 
 def _is_gradient(reader: tf.Operation, op: tf.Operation) -> bool:
@@ -43,7 +43,7 @@ def _spell_out(op: tf.Operation, gradients: Sequence[tf.Operation], edits: Edits
             new.set_shape(old.shape)
             edits.replace(old, new)
 
-    with op.graph.device(op.device), op.graph.name_scope(op.name):
+    with beside(op):
         x, scale, offset, mean, variance = op.inputs
         wide, moving = tf.cast(x, scale.dtype), [mean, variance]
         if is_training:
@@ -64,7 +64,7 @@ def _spell_out(op: tf.Operation, gradients: Sequence[tf.Operation], edits: Edits
         inverse = tf.math.rsqrt(variance + op.get_attr("epsilon"))
         replace(op, [centred * spread(scale * inverse) + spread(offset), *moving])
     for gradient in gradients:
-        with op.graph.device(gradient.device), op.graph.name_scope(gradient.name):
+        with beside(gradient):
             slope = tf.cast(gradient.inputs[0], scale.dtype)
             total, moment = tf.reduce_sum(slope, axes), tf.reduce_sum(slope * centred, axes)
             if is_training:

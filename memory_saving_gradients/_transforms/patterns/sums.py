@@ -4,57 +4,26 @@ A loss over both the rows and the columns of one matrix has such a gradient. Wha
 is linear in it, so each term can go its own way, and the small results are added instead.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.extract import Reading
-from ..._analysis.shapes import ops_of
-from ..._analysis.step import GradientCall, find_step, parents_first, walk_back
 from ..._ops import traits
 from ..._tensorflow import formulas, graphs
 from ..._tensorflow.copies import copy_op
 from ..edits import Edits
 
 
-def taken_apart(reading: Reading, edits: Edits) -> Reading:
-    """The same reading, unless the step has such a sum. That is rare, and then it is read anew."""
-    step, shapes, largest = reading.step, reading.shapes, max([0, *reading.plain.problem.sizes])
-    _take_apart(step.backward, lambda tensor: 2 * shapes.bytes(tensor) >= largest, edits)
-    return read_again(reading, edits.replaced)
+def take_apart(reading: Reading, least_bytes: int, edits: Edits) -> None:
+    largest = max([0, *reading.plain.problem.sizes])
 
+    def is_large(tensor: tf.Tensor) -> bool:
+        return 2 * reading.shapes.bytes(tensor) >= largest
 
-def read_again(reading: Reading, replaced: Mapping[Key, tf.Tensor]) -> Reading:
-    """Once these tensors have been replaced in the graph."""
-    if not replaced:
-        return reading
-    step, around = reading.step, reading.step.surroundings
-
-    def swapped(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-        return [replaced.get(key(tensor), tensor) for tensor in tensors]
-
-    if around:
-        gone = {op for op, _ in replaced}
-        rest = [op for op in around.rest if op not in gone]
-        if step.is_forward_only:
-            rest = [op for op in parents_first(rest, walk_back(rest)) if op not in around.done]
-        around = replace(around, rest=rest, results=swapped(around.results))
-    if around and step.is_forward_only:
-        step = replace(step, forward=around.rest, losses=around.results, surroundings=around)
-    else:
-        ends = swapped(step.losses), step.seeds, swapped(step.gradients)
-        step = find_step(GradientCall(*ends, (), step.first_new), around)
-    shapes = reading.shapes.of_other(ops_of(step), reading.shapes.assumed)
-    return Reading(step, shapes, reading.selection, reading.options)
-
-
-def _take_apart(
-    ops: Iterable[tf.Operation], is_large: Callable[[tf.Tensor], bool], edits: Edits
-) -> None:
-    among = dict.fromkeys(ops)
+    among = dict.fromkeys(reading.step.backward)
     for op in (op for op in among if op.type == "AddN" and is_large(op.outputs[0])):
         is_turned = {effects.viewed(term).op.type in traits.TRANSPOSES for term in op.inputs}
         if len(is_turned) > 1 and (readers := _linear_readers(op, among, is_large)):

@@ -14,8 +14,9 @@ from ..._analysis.buffers import key
 from ..._analysis.extract import Reading
 from ..._ops.common.labels import static_axes
 from ..._ops.joins import split_source
-from ..._tensorflow import formulas, graphs
+from ..._tensorflow import graphs
 from ..edits import Edits
+from .scopes import beside
 
 
 def fold(reading: Reading, least_bytes: int, edits: Edits) -> None:
@@ -25,10 +26,9 @@ def fold(reading: Reading, least_bytes: int, edits: Edits) -> None:
         axes = static_axes(axis, old.shape.rank or 0)
         if not axes or graphs.control_readers(join):
             continue
-        with join.graph.as_default(), formulas.unrecorded(), join.graph.name_scope(None):
-            with join.graph.device(join.device), join.graph.name_scope(join.name):
-                new = _repeated(parts, axes[0])
-                new = _summed(parts, axes[0]) if new is None else new
+        with beside(join):
+            new = _repeated(parts, axes[0])
+            new = _summed(parts, axes[0]) if new is None else new
         if new is not None:
             new.set_shape(old.shape)
             edits.replace(old, new)
