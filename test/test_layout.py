@@ -8,6 +8,7 @@ PACKAGE = Path(__file__).parent.parent / "memory_saving_gradients"
 ORDER = [
     {"__init__", "__main__"},
     {"_api"},
+    {"_keras"},
     {"_profiler"},
     {"_pipeline"},
     {"_transforms"},

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from .._analysis.checkpoints import reject_keras_tensor
+from .._keras.running import WORK, Runner
 from .._options import Checkpoints, DeviceMemory, MemoryBudget, Options, ShapeHints, parse_options
 from .._pipeline.limits import device_total
 from .._report.plan import beside, last_plan, remember
@@ -21,7 +22,6 @@ from ..policies import Policy
 from . import switch
 from .imports import when_imported
 from .inner_models import InnerUse
-from .keras_running import WORK, Runner
 from .keras_tracing import Tracer
 
 Model = TypeVar("Model")

@@ -9,6 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._keras.layers import LayerCheckpoints
+from .._keras.rehearsal import needs_rehearsal, rehearse
+from .._keras.running import Runner
 from .._options import Checked, Options
 from .._pipeline.forward_step import plan_when_traced
 from .._target import Target
@@ -16,9 +19,6 @@ from .._tensorflow import autograph, functions, graphs, keras_classes
 from .._tensorflow.keras_metrics import named_metrics
 from .._transforms.inline import inlining_calls
 from . import switch
-from .keras_layers import LayerCheckpoints
-from .keras_running import Runner
-from .rehearsal import needs_rehearsal, rehearse
 
 Step = Callable[..., Any]
 

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _RUNG = 1.03
 # A plan that takes twice the time of another must leave at most this share of its peak. A row at a
 # time is hundreds of times slower, for next to no memory.
-_WORTH_A_CRAWL = 0.98
+_NEARLY_AS_LEAN = 0.98
 # Nor is a plan the floor if one so near it is this many times quicker.
 _QUICKER_AT_THE_FLOOR = 1.5
 # Nesting has not been seen to lower a floor by more. A thousand like blocks come to 3.3.
@@ -120,35 +120,37 @@ class Menu(Generic[T]):
                 lead
                 for lead in self._leads
                 if (lead.peak <= limit and lead.seconds < seconds)
-                or (best and self._puts_to_shame(lead, best))
+                or (best and self._is_far_quicker(lead, best))
             ]
             if not leads:
-                floor = self.leanest() if best and self._is_a_crawl(best) else None
+                floor = self.leanest() if best and self._is_wasteful(best) else None
                 return None if best and floor and best.peak < floor.peak else best
             self._follow(min(leads, key=lambda lead: lead.seconds))
 
     def leanest(self, seconds: float = math.inf) -> Candidate[T] | None:
         """Of those that add at most so much time."""
         while True:
-            quick = (c for c in self._best if c.seconds <= seconds and not self._is_a_crawl(c))
+            quick = (c for c in self._best if c.seconds <= seconds and not self._is_wasteful(c))
             best = next(quick, None)
             peak = best.peak if best else self._ceiling
             leads = [
                 lead
                 for lead in self._leads
                 if (lead.peak <= peak and lead.seconds <= seconds)
-                or (best and self._puts_to_shame(lead, best))
+                or (best and self._is_far_quicker(lead, best))
             ]
             if not leads:
                 return best
             self._follow(min(leads, key=lambda lead: lead.peak))
 
-    def _is_a_crawl(self, candidate: Candidate[T]) -> bool:
-        return any(self._puts_to_shame(other, candidate) for other in self._best)
+    def _is_wasteful(self, candidate: Candidate[T]) -> bool:
+        """Whether another candidate is nearly as lean and far quicker."""
+        return any(self._is_far_quicker(other, candidate) for other in self._best)
 
-    def _puts_to_shame(self, other: Candidate[T] | Lead, candidate: Candidate[T]) -> bool:
+    def _is_far_quicker(self, other: Candidate[T] | Lead, candidate: Candidate[T]) -> bool:
+        """Whether `other` is nearly as lean as the candidate, in much less time."""
         slow, quick = (self._step_seconds + own.seconds for own in (candidate, other))
-        is_near = _WORTH_A_CRAWL * other.peak <= candidate.peak
+        is_near = _NEARLY_AS_LEAN * other.peak <= candidate.peak
         return is_near and slow > _QUICKER_AT_THE_FLOOR * quick
 
     def _follow(self, lead: Lead) -> None:
@@ -201,7 +203,7 @@ class Menu(Generic[T]):
 
     def _candidates(self, offer: Offer[T], points: Iterable[Point]) -> list[Candidate[T]]:
         found = _unbeaten(c for point in points for c in _with_rows(offer, point))
-        near = [c for c in found if _WORTH_A_CRAWL * c.peak <= found[0].peak]
+        near = [c for c in found if _NEARLY_AS_LEAN * c.peak <= found[0].peak]
         most = self._step_seconds + 2 * near[-1].seconds
         return [candidate for candidate in found if candidate.seconds <= most]
 

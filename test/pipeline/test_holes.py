@@ -9,7 +9,7 @@ from support import ROWS, WIDTH, assert_same, chain, check, data, loss_of, needs
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
-from memory_saving_gradients._api import gauge
+from memory_saving_gradients._keras import gauge
 
 SIZED_BY_DATA = {
     "mask": lambda x: tf.boolean_mask(x, x[:, 0] > -9),

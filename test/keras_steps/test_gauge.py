@@ -12,7 +12,7 @@ from support import WIDTH, assert_same, data
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, device
 from memory_saving_gradients._analysis import extract
-from memory_saving_gradients._api import gauge
+from memory_saving_gradients._keras import gauge
 
 X = tf.constant(data())
 
