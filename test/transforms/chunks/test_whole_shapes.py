@@ -108,5 +108,6 @@ def test_every_formula_is_held_against_its_op():
     fixed = traits.FILTER_GRADIENTS | {"BiasAddGrad"}
     rules = {record.labels for kind, record in RECORDS.items() if kind not in fixed} - {None}
     assert not rules - {RECORDS[kind].labels for kind in told}
-    own = {k for k, r in RECORDS.items() if r.windows or r.shape or r.shaped_by is not None}
+    assert {record.shape for record in RECORDS.values()} == {RECORDS[kind].shape for kind in told}
+    own = {kind for kind, own in RECORDS.items() if own.windows or own.shaped_by is not None}
     assert sorted(own - told - fixed) == []
