@@ -64,7 +64,8 @@ def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> li
         own = [count for count in left if count > _SAME_RESOLUTION * max(left)]
         pixels.update(own)
         if (size := max(map(widest.__getitem__, own))) >= least_bytes:
-            least = min(least, size)
+            alike = (widest[count] for count in own if widest[count] > _SAME_RESOLUTION * size)
+            least = min(least, *alike)
             found.append(
                 [t for t in tensors if shapes.bytes(t) >= least or pixels & _pixels(shapes.of(t))]
             )

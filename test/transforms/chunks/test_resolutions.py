@@ -41,6 +41,16 @@ def test_convolutions_of_many_dilations_are_one_resolution():
 
 
 @pytest.mark.slow
+def test_a_causal_networks_padded_input_is_tiled_too():
+    keras.utils.set_random_seed(0)
+    x = inputs = keras.Input((50_000, 32), dtype="float64")
+    for rate in (1, 4, 16):
+        convolution = keras.layers.Conv1D(32, 3, 1, "causal", dilation_rate=rate, dtype="float64")
+        x += keras.ops.tanh(convolution(x))
+    check_model(keras.Model(inputs, x), (1, 50_000, 32), memory_budget=0.1, saves=10)
+
+
+@pytest.mark.slow
 def test_an_upsampling_that_is_spelled_row_by_row_is_tiled():
     tf_keras.utils.set_random_seed(0)
     convolution = partial(
