@@ -46,10 +46,13 @@ def with_masks(large: Sequence[tf.Tensor], masks: Container[Key]) -> list[tf.Ten
     return found
 
 
-def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> list[list[tf.Tensor]]:
+def levels(
+    tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int, share: float = _SAME_RESOLUTION
+) -> list[list[tf.Tensor]]:
     """The tensors at an image's highest resolution, then those at its two highest, and so on.
 
-    A narrow one counts too. The logits' loss can then share a loop with its gradient.
+    Images with this `share` of the largest one's pixels have its resolution. A narrow one counts
+    too. The logits' loss can then share a loop with its gradient.
     """
     widest = Counter[int]()
     for tensor in tensors:
@@ -61,10 +64,10 @@ def levels(tensors: Sequence[tf.Tensor], shapes: Shapes, least_bytes: int) -> li
     found: list[list[tf.Tensor]] = []
     pixels, least = set[int](), math.inf
     while (left := widest.keys() - pixels) and len(found) < _MOST_LEVELS:
-        own = [count for count in left if count > _SAME_RESOLUTION * max(left)]
+        own = [count for count in left if count >= share * max(left)]
         pixels.update(own)
         if (size := max(map(widest.__getitem__, own))) >= least_bytes:
-            alike = (widest[count] for count in own if widest[count] > _SAME_RESOLUTION * size)
+            alike = (widest[count] for count in own if widest[count] >= share * size)
             least = min(least, *alike)
             found.append(
                 [t for t in tensors if shapes.bytes(t) >= least or pixels & _pixels(shapes.of(t))]

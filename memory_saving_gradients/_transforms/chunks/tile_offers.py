@@ -30,7 +30,7 @@ _SMALLER = 16
 
 class _Layout(NamedTuple):
     level: int
-    """How many resolutions are tiled beyond the highest."""
+    """Which set of tensors is tiled. Most are the highest resolution, and so many more."""
     cuts: frozenset[Key]
 
 
@@ -50,7 +50,9 @@ class TileOffers:
         seen = set[_Layout]()
         for (level, large), keeps_skips in product(enumerate(self._levels), (False, True)):
             left = self._cuts.largest(set(map(key, self._survey.tensors)) - set(map(key, large)))
-            for spans in ([1] * (not keeps_skips), _SPANS):
+            # One run through the whole network recomputes nothing, and so may beat shorter ones.
+            whole = [span for span in _SPANS if span >= self._cuts.depth][:1]
+            for spans in ([1] * (not keeps_skips), whole, _SPANS):
                 layouts = dict.fromkeys(self._layout(level, span, keeps_skips) for span in spans)
                 if chain := [layout for layout in layouts if layout not in seen]:
                     seen.update(chain)
@@ -81,7 +83,7 @@ class TileOffers:
         large = set(map(key, self._levels[level]))
         with self._survey.swapped():
             cuts = self._cuts.every(span, large, keeps_skips)
-            if level > 1:
+            if level > 1 and len(large) > len(self._levels[0]):
                 # So far down, a whole tensor is cheap and a halo is dear, so runs are the shortest.
                 cuts |= self._cuts.every(1, large, False).difference(map(key, self._levels[0]))
             return _Layout(level, self._cuts.that_matter(cuts, large))
@@ -116,7 +118,12 @@ class TileOffers:
         if not levels(self._given.tensors, self._given.rules.sizes.planned, self._least):
             return []
         with self._survey.swapped():
-            return levels(self._survey.tensors, self._survey.rules.sizes.planned, self._least)
+            find = partial(
+                levels, self._survey.tensors, self._survey.rules.sizes.planned, self._least
+            )
+            nested, padded = find(), find(share=1)[:1]
+        # Where padding makes a few tensors the largest, tiling those alone may be enough.
+        return nested + [large for large in padded if len(large) < len(nested[0])]
 
     @cached_property
     def _rules(self) -> Rules:
