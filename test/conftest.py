@@ -6,6 +6,7 @@ import logging
 import os
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+    cases = Counter()
+    for item in () if config.getoption("--slow") else items:
+        cases[item.function] += 1
+        is_left_out = item.get_closest_marker("sampled") and cases[item.function] % 3 != 1
+        if item.get_closest_marker("slow") or is_left_out:
             item.add_marker(pytest.mark.skip("It runs only with --slow."))
 
 

@@ -11,7 +11,8 @@ from support import assert_same
 def examples(share, quick=3):
     """Runs a property test on its share of PROPERTY_EXAMPLES, or without --slow on `quick` ones.
 
-    They are the same in every run, unless PROPERTY_SEED names others.
+    Pinned examples run only in the first case. The others are the same in every run, unless
+    PROPERTY_SEED names others.
     """
     total = os.environ.get("PROPERTY_EXAMPLES") or 60 * ("SLOW_TESTS" in os.environ)
     chosen = settings(
@@ -19,7 +20,7 @@ def examples(share, quick=3):
         database=None,
         deadline=None,
         # Each try traces a graph, so shrinking would take minutes.
-        phases=[Phase.explicit, Phase.generate],
+        phases=[Phase.explicit, Phase.generate] if int(total) else [Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     return lambda test: chosen(seed(int(os.environ.get("PROPERTY_SEED", 0)))(test))

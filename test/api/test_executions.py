@@ -122,6 +122,7 @@ def test_each_replica_goes_on_with_its_own_draws(k, kind, mirrored):
     assert_same(weights(True), weights(False))
 
 
+@pytest.mark.slow
 def test_a_draw_that_no_trace_can_take_over_keeps_the_first_and_a_limit_says_so():
     def noise():
         return tf_keras.layers.Lambda(keras_runs.DRAWS["gamma"])

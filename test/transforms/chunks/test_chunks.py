@@ -225,8 +225,8 @@ def logits_step(finish, **options):
 def test_a_tensor_that_is_returned_is_there_whole_and_the_plan_says_what_stopped_it():
     x, (step, w) = normal(LENGTH, 32), logits_step(lambda logits: logits)
     assert_same(tf.function(step)(x)[1], x @ w)
-    step, _ = logits_step(lambda logits: tf.linalg.trace(logits))
-    assert "whole by Trace" in " ".join(str(plan_of(step, tf.TensorSpec(x.shape))).split())
+    step, _ = logits_step(lambda logits: tf.reduce_sum(tf.roll(logits, 1, 0)))
+    assert "whole by Roll" in " ".join(str(plan_of(step, tf.TensorSpec(x.shape))).split())
 
 
 @pytest.mark.parametrize(
@@ -258,6 +258,7 @@ def test_a_budget_below_the_floor_of_recomputation_is_met_with_chunks_as_large_a
         )
 
 
+@pytest.mark.slow
 def test_under_op_determinism_only_an_explicit_switch_chunks():
     output = script("""
         import tensorflow as tf, memory_saving_gradients as msg

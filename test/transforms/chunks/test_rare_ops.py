@@ -58,6 +58,7 @@ DIAGONALS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("tiles", [None, 1])
 @pytest.mark.parametrize(("dim", "jit_compile"), [(0, False), (1, False), (0, True)])
 @pytest.mark.parametrize("name", DIAGONALS)

@@ -61,6 +61,7 @@ def test_an_upsampling_that_is_spelled_row_by_row_is_tiled():
     check_model(model, (1, 96, 24, 16, 1), memory_budget=0.15, saves=6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("order", "is_folded"),
     [

@@ -70,6 +70,7 @@ def check_axis(name, dim, is_open):
         assert not set(witness.split()) - chunked
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dim", range(4))
 @pytest.mark.parametrize("name", CASES)
 def test_a_chunked_op_gives_what_the_whole_one_does(name, dim):

@@ -87,6 +87,7 @@ def traced(name):
     return *traced_with_shapes(forward, specs, feeds[0]), feeds
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(PROGRAMS))
 def test_a_size_that_is_worked_out_is_the_real_one(name):
     function, told, feeds = traced(name)

@@ -17,6 +17,7 @@ from memory_saving_gradients._ops import RECORDS
 DRAWS = int(os.environ.get("PROPERTY_EXAMPLES", 2))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(DRAWS))
 @pytest.mark.parametrize("name", CASES)
 def test_a_tiled_op_gives_what_the_whole_one_does(name, seed):
@@ -33,6 +34,7 @@ def test_under_xla_too(name, seed):
     assert not set(CASES[name][1]) - check(name, seed, bool(seed % 2), jit_compile=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ONLY_COMPILED])
 def test_as_a_gpu_builds_them_too(name):
     """There a crop is a copy, a mask is a select, and a convolution's gradients are stock's."""

@@ -49,6 +49,7 @@ def test_it_reads_between_the_same_writes_and_raises_the_same(last):
     assert "ResourceGather" not in kinds
 
 
+@pytest.mark.filterwarnings("ignore:.*the step runs eagerly")
 @pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize("tape_type", [tf.GradientTape, msg.GradientTape])
 def test_a_tape_round_such_a_step_gives_stocks_gradient(is_traced, tape_type):

@@ -54,6 +54,7 @@ def joins(indices, batch=4):
 S = np.s_
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("indices", "is_joined"),
     [

@@ -254,6 +254,7 @@ def in_cond(block):
     return lambda x: tf.cond(x[0, 0] < 1e9, lambda: block(x), lambda: x)
 
 
+@pytest.mark.sampled
 @modes
 @pytest.mark.parametrize("enclose", [in_function, in_cond, compiled])
 def test_a_region_round_a_call_or_a_cond_gives_every_gradient_and_saves(mode, enclose):
