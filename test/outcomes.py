@@ -11,7 +11,7 @@ from support import assert_same
 def examples(share, quick=3):
     """Runs a property test on its share of PROPERTY_EXAMPLES, or without --slow on `quick` ones.
 
-    Pinned examples run only in the first case. The others are the same in every run, unless
+    Pinned examples are not among the quick ones. The others are the same in every run, unless
     PROPERTY_SEED names others.
     """
     total = os.environ.get("PROPERTY_EXAMPLES") or 60 * ("SLOW_TESTS" in os.environ)

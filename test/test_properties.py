@@ -1,7 +1,7 @@
 """Random graphs through every way in, against stock TensorFlow.
 
-Each test takes a few. With --slow it takes more, and its pinned examples. PROPERTY_EXAMPLES sets how
-many there are in all, such as 2000, and PROPERTY_SEED picks others. So many need
+Each test takes a few. With --slow it takes more, and its pinned examples. PROPERTY_EXAMPLES sets
+how many there are in all, such as 2000, and PROPERTY_SEED picks others. So many need
 `-o faulthandler_timeout=0`.
 """
 

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._pipeline.whole_step import has_calls
-from .._tensorflow import formulas, functions, graphs, keras_classes
+from .._tensorflow import autograph, formulas, functions, graphs, keras_classes
 from . import switch
 
 logger = logging.getLogger("memory_saving_gradients")
@@ -24,6 +24,7 @@ class InnerUse:
             if layer is model or keras_classes.has_own_weights(layer):
                 keras_classes.on_call(undo, layer, partial(self._note_call, layer is model))
 
+    @autograph.unconverted
     def _note_call(self, is_whole: bool) -> None:
         if self._is_said or switch.is_on() or not formulas.is_recording():
             return
