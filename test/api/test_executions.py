@@ -127,10 +127,9 @@ def test_a_draw_that_no_trace_can_take_over_keeps_the_first_and_a_limit_says_so(
     def noise():
         return tf_keras.layers.Lambda(keras_runs.DRAWS["gamma"])
 
-    with pytest.warns(UserWarning, match="seeded RandomGamma") as said:
+    with pytest.warns(UserWarning, match="seeded RandomGamma.*shape_hints"):
         _, weights = trained(tf_keras, noise(), memory_budget="10MiB")
     assert_same(weights, trained(tf_keras, noise())[1], 1e-4)
-    assert "shape_hints" in str(said[0].message)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         model = wide(tf_keras, noise=noise())
