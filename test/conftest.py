@@ -77,3 +77,15 @@ def empty_device(monkeypatch):
     from memory_saving_gradients._tensorflow import cards
 
     monkeypatch.setattr(cards, "counts", lambda *_: None)
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    """Gives a list, which gets the arguments of each call of a function."""
+
+    def watch(owner, name):
+        calls, run = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or run(*args))
+        return calls
+
+    return watch

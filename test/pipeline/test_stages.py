@@ -16,18 +16,6 @@ def edges(graph):
     }
 
 
-@pytest.fixture
-def calls_of(monkeypatch):
-    """Gives a list, which gets the arguments of each call of a function."""
-
-    def watch(owner, name):
-        calls, run = [], getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or run(*args))
-        return calls
-
-    return watch
-
-
 @pytest.mark.slow
 def test_fit_reads_and_rewrites_a_chunked_step_once(calls_of):
     counted = [(planning, "Reading"), (whole_step, "find_step"), (planning, "rewrite")]

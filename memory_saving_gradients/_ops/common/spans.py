@@ -62,6 +62,11 @@ def ceil_div(whole: Any, part: Any) -> Any:
     return (whole + part - 1) // part
 
 
+def times(factor: Any, number: Any) -> Any:
+    """The product, with no op for a factor of 1."""
+    return number if is_same(factor, 1) else factor * number
+
+
 def is_same(first: Any, second: Any) -> bool:
     """Whether that is known before the step runs."""
     if first is second or is_open(first) or is_open(second):

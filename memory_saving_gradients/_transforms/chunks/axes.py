@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from ..._analysis.buffers import Key, key
 from ..._analysis.effects import is_orderable, through_identities
 from ..._ops import record_of, traits
 from ..._ops.common.labels import Labels
@@ -25,6 +26,15 @@ class Axis(NamedTuple):
     inner: Size
 
 
+Place = tuple[Key, Axis]
+"""A tensor, with the axis that a loop follows through it."""
+
+
+def tensor_at(place: Place) -> tf.Tensor:
+    (op, index), _ = place
+    return op.outputs[index]
+
+
 class Split(NamedTuple):
     """How one op runs on a chunk. None is an input that is read whole, or a result that adds up."""
 
@@ -38,10 +48,10 @@ class Split(NamedTuple):
     is_placed: bool = False
     """Whether a chunk's result depends on where the chunk starts."""
 
-    def places(self) -> list[tuple[tf.Tensor, Axis]]:
-        """The inputs and outputs that have the axis."""
+    def places(self) -> dict[int, Place]:
+        """The inputs and outputs that have the axis, by their position. Outputs count last."""
         tensors, axes = (*operands(self.op), *self.op.outputs), (*self.inputs, *self.outputs)
-        return [(tensor, axis) for tensor, axis in zip(tensors, axes, strict=True) if axis]
+        return {at: (key(tensors[at]), axis) for at, axis in enumerate(axes) if axis}
 
 
 def operands(op: tf.Operation) -> list[tf.Tensor]:
@@ -102,7 +112,8 @@ class Rules:
         if self._has_windows and (not split or self._may_be_padded(op, axis)):
             split = self._through_window(op, at + len(op.inputs) * is_output, axis) or split
         # At run time, one factor of a merged dimension is found by dividing by the others.
-        return split if split and all(any(self.factors(*p)) for p in split.places()) else None
+        places = split.places().values() if split else ()
+        return split if all(any(self.factors(place)) for place in places) else None
 
     def _may_be_padded(self, op: tf.Operation, axis: Axis) -> bool:
         """Whether a pad or a slice that leaves the axis alone as planned may not at other sizes."""
@@ -133,7 +144,7 @@ class Rules:
         tensors = (*op.inputs, *op.outputs)
         window = next((w for w in self.windows(op) if w.dims[place] == axis.dim), None)
         may_merge = isinstance(window, Indexed) and window.may_merge
-        if window is None or not (may_merge or self.is_plain(tensors[place], axis)):
+        if window is None or not (may_merge or self.factors((key(tensors[place]), axis)) == (1, 1)):
             return None
         axes = [
             None if dim is None else Axis(dim, self.sizes.of(tensor)[dim], self.sizes.one)
@@ -198,16 +209,13 @@ class Rules:
                 return Axis(dim, length, one) if is_scaled else None
         return None
 
-    def factors(self, tensor: tf.Tensor, axis: Axis) -> tuple[int | None, int | None]:
+    def factors(self, place: Place) -> tuple[int | None, int | None]:
         """Outer and inner, each None if it is not fixed."""
-        size = self.sizes.of(tensor)[axis.dim]
+        axis = place[1]
+        size = self.sizes.of(tensor_at(place))[axis.dim]
         parts = zip(size, axis.length, axis.inner, strict=True)
         outer, inner = {s // max(n * i, 1) for s, n, i in parts}, set(axis.inner)
         return min(outer) if len(outer) == 1 else None, min(inner) if len(inner) == 1 else None
-
-    def is_plain(self, tensor: tf.Tensor, axis: Axis) -> bool:
-        """Whether the axis has its dimension to itself."""
-        return self.factors(tensor, axis) == (1, 1)
 
 
 def _divides(part: Size, whole: Size) -> bool:

@@ -1,262 +1,255 @@
-"""What loops over chunks and over tiles share: running one op on some of its rows."""
+"""One turn of a loop: each op runs on the rows that the cover gives it."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, key
 from ..._ops import record_of, traits
-from ..._ops.common.emitting import Chunk
-from ..._ops.common.spans import is_open, is_same
-from ..._tensorflow import graphs, loops
+from ..._ops.common.emitting import Chunk, Rows, Tile, masked
+from ..._ops.common.spans import Span, are_same, is_open, is_same, times
+from ..._target import Target
+from ..._tensorflow import graphs
 from ..._tensorflow.copies import copy_op
-from ..gates import Gate
-from .axes import Axis, Rules, Split, operands
-from .regions import Loop, untransposed
-
-# A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
-# times the result, swapping the operands and transposing the result was up to 3x quicker.
-_THIN = 4
+from ..._tensorflow.host import on_host
+from .axes import Axis, Place, Rules, Split, operands, tensor_at
+from .cover import Cover
+from .guard import Extents
+from .regions import Loop
 
 
-class Builder:
-    holds: Any
-    """Whether the sizes fed allow more than one turn."""
-    _dims: dict[Key, list[Any]]
-    _around: dict[tuple[Key, Axis], list[Any]]
-    _each_turn: Callable[[tf.Tensor], tf.Tensor] | None = None
+class Turn:
+    """Builds the body in the current graph."""
 
-    def __init__(self, loop: Loop, rows: int, rules: Rules) -> None:
-        self._loop, self._rules, self._most = loop, rules, rows
-        self._target = rules.target
-        self._turned = {
-            key(tensor): source
-            for tensor, _ in loop.entries
-            if (source := untransposed(loop, tensor)) is not None
-        }
+    def __init__(
+        self, loop: Loop, rules: Rules, extents: Extents, cover: Cover, index: tf.Tensor
+    ) -> None:
+        self._loop, self._rules, self._target = loop, rules, rules.target
+        self._extents, self._index, self.cover = extents, index, cover
+        self._picked: dict[Hashable, tf.Tensor] = {}
+        self._previous: tf.Operation | None = None
+        self._values: dict[tuple[Key, Axis | None], tf.Tensor] = {}
+        self._spans: dict[Place, Span] = {}
+        """The rows of each of the `_values` that has the axis."""
+        self.sums: dict[Key, tf.Tensor] = {}
+        """This turn's term of each result that adds up."""
+        scopes = zip(*(split.op.name.split("/") for split in loop.splits), strict=False)
+        self._shared_scopes = len(list(takewhile(lambda names: len(set(names)) == 1, scopes)))
 
-    def run(self) -> list[tf.Tensor]:
-        """The exits, whole."""
-        raise NotImplementedError
+    def run(self, turned: Mapping[Key, tf.Tensor], thin: Sequence[bool]) -> None:
+        """`turned` has the matrix for each entry that is its transpose. `thin` is by split."""
+        for tensor, axis in self._loop.entries:
+            if not axis:
+                self._values[key(tensor), None] = captured(turned.get(key(tensor), tensor))
+            elif span := self.cover.shared.get(place := (key(tensor), axis)):
+                self._values[place], self._spans[place] = self.rows(place, span), span
+        for split, is_thin in zip(self._loop.splits, thin, strict=True):
+            op, frames, places = split.op, self.cover.frames[split], split.places()
+            with self._scope(op):
+                inputs = [
+                    self.rows(places[at], frames[at])
+                    if at in places
+                    else self._values[key(tensor), None]
+                    for at, tensor in enumerate(operands(op))
+                ]
+                if split.window and record_of(op).tile:
+                    outputs = self._moved(split, inputs)
+                else:
+                    outputs = self._computed(split, inputs, turned, is_thin)
+            for at, (tensor, output) in enumerate(
+                zip(op.outputs, outputs, strict=True), len(inputs)
+            ):
+                if at not in places:
+                    self.sums[key(tensor)] = output
+                elif at in frames:
+                    self._values[places[at]], self._spans[places[at]] = output, frames[at]
+            if self._loop.has_windows:
+                self._order(split, next(output for output in outputs if output is not None).op)
+        self._previous = None
 
-    def _sizes(self) -> list[Any]:
-        """Every size that `run` reads."""
-        raise NotImplementedError
+    def here(self, numbers: Any) -> Any:
+        """This turn's entry of a vector that has one for each turn. A scalar is given back."""
+        if not is_open(numbers) and np.ptp(numbers) == 0:
+            return int(np.min(numbers))
+        if not len(numbers.shape):
+            return numbers
+        name = key(numbers) if is_open(numbers) else numbers.tobytes()
+        if name not in self._picked:
+            with on_host():
+                self._picked[name] = tf.raw_ops.GatherV2(
+                    params=numbers, indices=self._index, axis=0
+                )
+        return self._picked[name]
 
-    def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
-        raise NotImplementedError
+    def rows(self, place: Place, span: Span) -> tf.Tensor:
+        """The rows in `span`, cut from what the turn has made of the tensor, or from the whole."""
+        source, within = self._values.get(place, tensor_at(place)), self._spans.get(place)
+        if within and are_same(span, within):
+            return source
+        extent, dim = self._extents.places[place], place[1].dim
+        dims, offset = self._extents.chunk_dims(place, span), self._offset(span, within)
+        length, target = within.size if within else extent.length, self._target_of(place)
+        # A slice of the first dimension is a view. On a GPU, the reshapes would cost transposes.
+        is_view = is_same(extent.before, 1) and not (target.is_gpu or target.is_compiled)
+        if is_same(extent.outer, 1) and source.shape.rank is not None and not (is_view and dim):
+            begin = [times(extent.inner, offset) if at == dim else 0 for at in range(len(dims))]
+            part = self._after_previous(tf.slice(source, begin, dims))
+        else:
+            runs = [] if is_view else [extent.before]
+            flat = tf.reshape(source, [*runs, length, extent.after])
+            part = tf.slice(flat, [*[0] * len(runs), offset, 0], [*runs, span.size, extent.after])
+            part = tf.reshape(self._after_previous(part), dims)
+        part.set_shape(self._extents.chunk_shape(place, span))
+        return part
 
-    def _static(self, tensor: tf.Tensor, axis: Axis | None) -> tf.TensorShape:
-        """What is known of a chunk's shape before the step runs."""
-        raise NotImplementedError
+    def _target_of(self, place: Place) -> Target:
+        return self._target.on(tensor_at(place).op)
 
-    def _length_of(self, tensor: tf.Tensor, axis: Axis) -> Any:
-        raise NotImplementedError
+    def _offset(self, span: Span, within: Span | None) -> Any:
+        if within is None:
+            return self.here(span.start)
+        if is_open(span.start) or is_open(within.start):
+            return self.here(span.start) - self.here(within.start)
+        return self.here(span.start - within.start)
 
-    def form(self) -> tuple[Hashable, list[tf.Tensor]]:
-        """All that `run` depends on, with each op as a number. And every tensor that it may read.
-
-        Two loops of one form compute the same of those tensors.
-        """
-        loop, numbers, given = self._loop, dict[tf.Operation, int](), list[tf.Tensor]()
-
-        def plain(part: Any) -> Any:
-            if isinstance(part, tf.Operation):
-                return "op", numbers.setdefault(part, len(numbers))
-            if isinstance(part, tf.Tensor):
-                given.append(part)
-                shape = None if part.shape.rank is None else tuple(part.shape)
-                return plain(key(part)), part.dtype, shape
-            return tuple(map(plain, part)) if isinstance(part, list | tuple) else part
-
-        def way(split: Split) -> list[Any]:
-            is_kept = self._rules.sizes.keeps_dimensions(split.op)
-            return [graphs.signature(split.op), self._is_thin(split), is_kept]
-
-        def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
-            source = self._turned.get(key(tensor), tensor)
-            value = _is_short(source) and graphs.signature(source.op)
-            is_plain = axis and self._rules.is_plain(tensor, axis)
-            return [tensor, axis, source, value, source.op.type in traits.SOURCES, is_plain]
-
-        ops = [(split, operands(split.op), split.op.outputs, way(split)) for split in loop.splits]
-        entries = [entry(*place) for place in loop.entries]
-        return plain([ops, entries, loop.exits, self._sizes(), self.holds, self._most]), given
-
-    def _first_turn(self) -> tuple[list[tf.Tensor], Gate]:
-        """Its number, and a gate that opens with it."""
-        loop = self._loop
-        graph = tf.compat.v1.get_default_graph()
-        entries = [self._turned.get(key(tensor), tensor) for tensor, _ in loop.entries]
-        made = [graph.capture(t) for t in entries if t.op.type not in traits.SOURCES]
-        # Or the first chunk would start on some of the entries, beside an earlier loop.
-        with tf.control_dependencies(made):
-            start = [tf.constant(0)]
-        return start, Gate(made or list(map(_here, entries)), by_data=True)
-
-    def _turns(
-        self, iteration: Callable[..., list[tf.Tensor]], start: list[tf.Tensor], trips: Any
-    ) -> list[tf.Tensor]:
-        shapes = [t.shape if self._target.is_compiled else [None] * t.shape.rank for t in start]
-        return loops.loop(
-            lambda index, *_: index < trips,
-            iteration,
-            start,
-            list(map(tf.TensorShape, shapes)),
-            # XLA needs the bound. Elsewhere it would put the loop's condition on the card.
-            trips if self._target.is_compiled else None,
-        )[1:]
-
-    def _empty_sum(self, tensor: tf.Tensor, gate: Gate) -> tf.Tensor:
-        """One zero, which the first term broadcasts, unless XLA needs the sum's own shape.
-
-        Grappler would make whole zeros a constant, which holds its memory between steps too.
-        """
-        dims, dtype = self._dims[key(tensor)], _wide(tensor.dtype)
-        return (
-            gate.zeros(dims, dtype)
-            if self._target.is_compiled
-            else tf.zeros([1] * len(dims), dtype)
-        )
-
-    def _empty_whole(self, tensor: tf.Tensor, axis: Axis, gate: Gate) -> tf.Tensor:
-        return gate.zeros(self._layout(tensor, axis)[0], tensor.dtype)
-
-    def _write(
-        self,
-        whole: tf.Tensor,
-        part: tf.Tensor,
-        tensor: tf.Tensor,
-        axis: Axis,
-        start: Any,
-        rows: Any,
-    ) -> tf.Tensor:
-        """In place, so that a result exists once, and not also as a list and its transpose."""
-        dims, dim, step = self._layout(tensor, axis)
-        dims[dim] = times(step, rows)
-        part, start = tf.reshape(part, dims), times(step, start)
-        return loops.write_rows(whole, part, dim, start, dims[dim], self._target.is_compiled)
-
-    def _layout(self, tensor: tf.Tensor, axis: Axis) -> tuple[list[Any], int, int]:
-        """A whole result's shape inside the loop, the dimension written along, and a row's size.
-
-        A strided update works out the place of each entry, so it gets the fewest dimensions.
-        """
-        (before, after), length = self._around[key(tensor), axis], self._length_of(tensor, axis)
-        dims = list(self._dims[key(tensor)])
-        if self._target.is_compiled and is_same(dims[axis.dim], length):
-            return dims, axis.dim, 1
-        if self._target.is_compiled or is_open(length) or is_open(after) or length * after >= 2**31:
-            return [before, length, after], 1, 1
-        return (
-            ([length * after], 0, after)
-            if is_same(before, 1)
-            else ([before, length * after], 1, after)
-        )
-
-    @staticmethod
-    def _added(
-        total: tf.Tensor, part: tf.Tensor, split: Split, rows: Any, length: Any
-    ) -> tf.Tensor:
-        part = tf.cast(part, total.dtype)
-        if split.op.type == "Mean":
-            part *= tf.cast(rows, part.dtype) / tf.cast(length, part.dtype)
-        return tf.ensure_shape(total + part, total.shape)
-
-    def _whole(self, entry: tf.Tensor) -> tf.Tensor:
-        return _here(self._turned.get(key(entry), entry))
-
-    @cached_property
-    def _shared_scopes(self) -> int:
-        parts = zip(*(split.op.name.split("/") for split in self._loop.splits), strict=False)
-        return len(list(takewhile(lambda names: len(set(names)) == 1, parts)))
-
-    @contextlib.contextmanager
-    def _scope(self, op: tf.Operation) -> Iterator[None]:
-        """The call names the layer, since other layers may share this body."""
-        graph = tf.compat.v1.get_default_graph()
-        scope = "/".join(op.name.split("/")[self._shared_scopes : -1]).lstrip("_-") or "chunk"
-        with graph.device(op.device), graph.name_scope(scope):
-            yield
-
-    def _emit(
-        self, split: Split, inputs: list[tf.Tensor], start: Any, count: Any
+    def _computed(
+        self, split: Split, inputs: list[tf.Tensor], turned: Mapping[Key, tf.Tensor], is_thin: bool
     ) -> Sequence[tf.Tensor]:
-        """Runs one op on inputs that have been cut to its rows."""
-        op, axis = split.op, split.outputs[0]
+        """Runs the op, or its record's emitter, on inputs that have been cut to its rows."""
+        op, frames, places = split.op, self.cover.frames[split], split.places()
+        last, owned, record = frames[max(frames)], self.cover.owned.get(split), record_of(op)
+        if owned and not are_same(owned, last):
+            # A filter's gradient reads the image round the rows that are its own.
+            for at in [max(places)] if split.window else places:
+                inputs[at] = self._only(owned, inputs[at], places[at], frames[at])
         if self._rules.sizes.keeps_dimensions(op):
             return [tf.reduce_sum(*inputs, keepdims=True)]
 
         def runs() -> tuple[Any, Any, Any]:
-            assert axis
-            before, after = self._around[key(op.outputs[0]), axis]
-            return before, self._length_of(op.outputs[0], axis), after
+            extent = self._extents.places[places[len(inputs)]]
+            return extent.before, extent.length, extent.after
 
-        record = record_of(op)
         chunk = Chunk(
             op,
             inputs,
             self._target.on(op),
             dims=tuple(own and own.dim for own in (*split.inputs, *split.outputs)),
-            start=start,
-            size=count,
-            static=list(map(self._static, op.outputs, split.outputs)),
-            shape=partial(self._result_dims, split, count),
+            start=self.here(last.start),
+            size=last.size,
+            static=self._static(split),
+            shape=partial(self._result_dims, split),
             runs=runs,
             shaped_by=record.shaped_by,
-            holds=self.holds,
+            holds=self._extents.holds,
             is_placed=split.is_placed,
-            turned=[key(tensor) in self._turned for tensor in operands(op)],
-            is_thin=self._is_thin(split),
-            each_turn=self._each_turn,
+            turned=[key(tensor) in turned for tensor in operands(op)],
+            is_thin=is_thin,
+            each_turn=self._each_turn if self._loop.has_windows else None,
         )
         return record.chunk(chunk)
 
-    def _result_dims(self, split: Split, count: Any) -> list[Any]:
-        """The sizes of a chunk of the op's first output, which must have the axis."""
-        assert split.outputs[0]
-        return self._chunk_dims(split.op.outputs[0], split.outputs[0], count)
+    def _moved(self, split: Split, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor | None]:
+        """Runs the emitter of an op that moves rows along the axis, such as a slice or a gather."""
+        frames, owned = self.cover.frames[split], self.cover.owned.get(split)
+        emit = record_of(split.op).tile
+        assert emit and split.window
+        tile = Tile(
+            split.op,
+            inputs,
+            split.window,
+            rows={at: Rows(self.here(span.start), span.size) for at, span in frames.items()},
+            lengths={at: self._extents.places[p].length for at, p in split.places().items()},
+            numbers=self._extents.numbers[split],
+            owned=(self.here(owned.start), self.here(owned.stop)) if owned else None,
+            shape=partial(self._result_dims, split),
+        )
+        outputs = emit(tile)
+        for output, shape in zip(outputs, self._static(split), strict=True):
+            if output is not None:
+                output.set_shape(shape)
+        return outputs
 
-    def _is_thin(self, product: Split) -> bool:
-        """Whether it multiplies a few rows by a whole matrix, in a CPU's own kernel."""
-        op, planned = product.op, self._rules.sizes.planned
-        target = self._target.on(op)
-        is_by_a_whole = op.type in traits.TURNING and not product.inputs[1]
-        if not is_by_a_whole or target.is_gpu or target.is_compiled:
-            return False
-        made = planned.elements(op.outputs[0]) * self._most / self._loop.length
-        return _THIN * made <= planned.elements(op.inputs[1])
+    def _static(self, split: Split) -> list[tf.TensorShape]:
+        """What is known of each output's shape in this turn."""
+        frames, places = self.cover.frames[split], split.places()
+        return [
+            self._extents.chunk_shape(places[at], frames[at]) if at in frames else tensor.shape
+            for at, tensor in enumerate(split.op.outputs, len(split.inputs))
+        ]
+
+    def _result_dims(self, split: Split) -> list[Any]:
+        """The sizes that the op's first output has in this turn. It must have the axis."""
+        frames = self.cover.frames[split]
+        return self._extents.chunk_dims(split.places()[len(split.inputs)], frames[max(frames)])
+
+    def _only(self, owned: Span, part: tf.Tensor, place: Place, span: Span) -> tf.Tensor:
+        """`part`, with zeros in the rows that other turns own."""
+        extent, dims = self._extents.places[place], self._extents.chunk_dims(place, span)
+        with on_host():
+            rows = tf.range(span.size) + self.here(span.start)
+            is_own = (rows >= self.here(owned.start)) & (rows < self.here(owned.stop))
+            if self._target.is_compiled:
+                is_own = tf.broadcast_to(is_own[:, None], [extent.outer, span.size, extent.inner])
+                is_own = tf.reshape(is_own, [-1])
+            else:
+                is_own = tf.tile(is_own, [extent.before])
+        if self._target.is_compiled:
+            return masked(part, is_own, place[1].dim, len(dims))
+        flat = tf.reshape(part, shape := [extent.before * span.size, extent.after])
+        if self._target_of(place).is_gpu:
+            return tf.reshape(masked(flat, is_own, 0, 2), dims)
+        # The older select copies whole rows, and on a CPU takes a fifth of the time.
+        zeros = self._after_previous(tf.fill(shape, self._each_turn(tf.zeros([], part.dtype))))
+        return tf.reshape(tf.raw_ops.Select(condition=is_own, x=flat, y=zeros), dims)
+
+    def _each_turn(self, value: tf.Tensor) -> tf.Tensor:
+        """The same scalar. Grappler would make a tile of a known one a constant, and hold it."""
+        return tf.where(self._index < 0, tf.zeros_like(value), value)
+
+    def _order(self, split: Split, made: tf.Operation) -> None:
+        """Runs a tile's ops one by one. Left alone, a crop or a broadcast would be held long."""
+        op, is_gpu = split.op, self._target.on(split.op).is_gpu
+        if op.type not in traits.VIEWS:
+            self._after_previous(made.outputs[0])
+            # A CPU's cores work on a convolution's two gradients side by side.
+            if is_gpu or (any(split.outputs) and op.type not in traits.PRODUCTS):
+                self._previous = made
+        if is_gpu and made.type in traits.WITH_LAYOUT:
+            # Grappler would turn it to channels first, and hold tiles in both layouts.
+            graphs.shield_from_grappler(made)
+
+    def _after_previous(self, tensor: tf.Tensor) -> tf.Tensor:
+        previous, op = self._previous, tensor.op
+        if (
+            previous
+            and not self._target.is_compiled
+            and all(t.op is not previous for t in op.inputs)
+        ):
+            graphs.add_control_input(op, previous)
+        return tensor
+
+    @contextlib.contextmanager
+    def _scope(self, op: tf.Operation) -> Iterator[None]:
+        """Leaves out the layer's name, since layers may share this body. The call has that name."""
+        graph = tf.compat.v1.get_default_graph()
+        scope = "/".join(op.name.split("/")[self._shared_scopes : -1]).lstrip("_-") or "chunk"
+        with graph.device(op.device), graph.name_scope(scope):
+            yield
 
 
-def takes_a_shape(split: Split) -> bool:
-    """Whether the op must be told how many rows to make."""
-    return record_of(split.op).shaped_by is not None or not any(split.inputs)
-
-
-def _here(tensor: tf.Tensor) -> tf.Tensor:
-    """Constants are made again, so that shapes can still be inferred from them."""
+def captured(tensor: tf.Tensor) -> tf.Tensor:
+    """The tensor in the current graph. A short constant is copied, so shapes can follow from it."""
     graph = tf.compat.v1.get_default_graph()
-    is_short = _is_short(tensor)
-    return (
-        copy_op(tensor.op, [], graph, "constant").outputs[0] if is_short else graph.capture(tensor)
-    )
+    if is_short_constant(tensor):
+        return copy_op(tensor.op, [], graph, "constant").outputs[0]
+    return graph.capture(tensor)
 
 
-def _is_short(tensor: tf.Tensor) -> bool:
-    return (
-        tensor.op.type in traits.CONSTANTS
-        and tensor.shape.rank <= 1
-        and tensor.shape.num_elements() <= 16
-    )
-
-
-def times(factor: Any, number: Any) -> Any:
-    return number if isinstance(factor, int) and factor == 1 else factor * number
-
-
-def _wide(dtype: tf.DType) -> tf.DType:
-    return tf.float32 if dtype in (tf.bfloat16, tf.float16) else dtype
+def is_short_constant(tensor: tf.Tensor) -> bool:
+    is_constant = tensor.op.type in traits.CONSTANTS
+    return is_constant and tensor.shape.rank <= 1 and tensor.shape.num_elements() <= 16

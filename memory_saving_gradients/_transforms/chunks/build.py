@@ -16,11 +16,9 @@ from ..._tensorflow import concrete, formulas, graphs
 from ..._tensorflow.host import on_host
 from ..edits import Edits
 from .axes import Rules, operands
-from .body import Builder
-from .loop import ChunkLoop
+from .loop import Builder
 from .merging import Chunked
 from .regions import Loop
-from .tile_loop import TileLoop
 from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
@@ -58,10 +56,8 @@ class Built:
                 for at, (loop, op) in enumerate(zip(regions.loops, chunked.ops, strict=True)):
                     progress.say(f"building loop {at + 1} of {len(regions.loops)}")
                     with graph.device(op.device):
-                        built = (TileLoop if loop.has_windows else ChunkLoop)(
-                            loop, rows[op], rules, shapes
-                        )
-                        if built.holds is not True:
+                        built = Builder(loop, rows[op], rules, shapes)
+                        if built.extents.holds is not True:
                             scratch = op.chunks.scratch(rows[op])
                             overflows.append(_overflows(loop, built, scratch, rules, shapes))
                         results = _call(loop, built, self._traced)
@@ -106,7 +102,7 @@ def _overflows(
     dims = [shapes.symbols.build(dim) for dim in shapes.made(largest)]
     with on_host():
         is_large = tf.reduce_prod(tf.cast(dims, tf.int64)) > scratch // largest.dtype.size
-        return is_large & tf.logical_not(built.holds)
+        return is_large & tf.logical_not(built.extents.holds)
 
 
 def _sizes(op: tf.Operation, shapes: WholeShapes) -> list[tf.Tensor]:

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 from ..._ops.common.spans import Span, are_same
 from ..._ops.common.windows import Placed
-from .axes import Rules, Split
+from .axes import Place, Rules, Split, tensor_at
+from .cover import planned_cover
 from .regions import Loop
-from .tiling import Place, places_of, planned_cover, tensor_at
 
 # A halo depends on how a tile's ends fall among the strides. Tiles of these rows meet every case.
 _TRIED_ROWS = (1, 2.3, 5.7)
@@ -18,7 +18,7 @@ class Halos:
     def __init__(self, loop: Loop, rules: Rules) -> None:
         self._shapes, self._target = rules.sizes.planned, rules.target
         self._shares = defaultdict[tuple[Split, int], float](float)
-        self._places = {split: places_of(split) for split in loop.splits}
+        self._places = {split: split.places() for split in loop.splits}
         self.rows = 0
         """The most that a tile overlaps its neighbours, both sides together."""
         for rows in _TRIED_ROWS:

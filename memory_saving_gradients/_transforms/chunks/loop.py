@@ -1,180 +1,161 @@
-"""Builds one loop over chunks, as a function of what enters it."""
+"""Builds one loop, as a function of what enters it. A chunk is a tile whose ops have no windows."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis.buffers import Key, key
+from ..._analysis.buffers import key
 from ..._ops import traits
-from ..._tensorflow import loops
+from ..._ops.common.spans import Span, ceil_div, is_open, minimum, where
+from ..._tensorflow import graphs, loops
+from ..._tensorflow.host import on_host
 from ..gates import Gate
-from .axes import Axis, Rules, operands
-from .body import Builder, takes_a_shape, times
+from .axes import Axis, Rules, Split, operands
+from .body import Turn, captured, is_short_constant
+from .cover import Cover, chunk_cover, tile_cover
 from .guard import Guard
-from .regions import Loop
+from .regions import Loop, untransposed
+from .results import Listed, Summed, Written
 from .sizing import is_written_in_place
 from .whole_shapes import WholeShapes
 
+# A CPU packs a transposed right operand slowly, and anew for each chunk. With a matrix this many
+# times the result, swapping the operands and transposing the result was up to 3x quicker.
+_THIN = 4
 
-class _Cut(NamedTuple):
-    """Where a tensor's chunks lie, as `Guard` has it. Each is a number, or a scalar of int32."""
-
-    per_row: Any
-    least: Any
+# How many turns a loop takes, and the cover of the turn with a given number.
+_Turns = tuple[Any, Callable[[Any], Cover]]
 
 
-class ChunkLoop(Builder):
+class Builder:
     def __init__(self, loop: Loop, rows: int, rules: Rules, shapes: WholeShapes) -> None:
-        """Works out the whole shapes, in the current graph."""
-        super().__init__(loop, rows, rules)
-        guard, build = Guard(loop, rules, shapes), shapes.symbols.build
-        self.holds, self._length = build(guard.holds), build(guard.length)
-        made = [(s.op.outputs[0], s.outputs[0]) for s in loop.splits if takes_a_shape(s)]
-        exits = [(split.op.outputs[at], split.outputs[at]) for split, at in loop.exits]
-        self._in_place = [key(t) for t, _ in exits if is_written_in_place(t, rules)]
-        sliced = [(tensor, axis) for tensor, axis in loop.entries if axis]
-        self._dims = {key(t): [*map(build, guard.dims(t))] for t, _ in (*sliced, *made, *exits)}
-        self._cuts = {
-            (key(t), axis): _Cut(build(guard.per_row(t, axis)), build(guard.least(t, axis)))
-            for t, axis in (*sliced, *made)
-            if axis
+        """Works out the whole shapes, in the current graph. No turn has more than `rows` rows."""
+        self._loop, self._rules, self._target, self._most = loop, rules, rules.target, rows
+        self.extents = Guard(loop, rules, shapes).build()
+        self._turned = {
+            key(tensor): source
+            for tensor, _ in loop.entries
+            if (source := untransposed(loop, tensor)) is not None
         }
-        merged = [place for place in sliced if not rules.is_plain(*place)]
-        drawn = [(tensor, axis) for tensor, axis in made if tensor.op.type in traits.DRAWS]
-        self._around = {
-            (key(t), axis): [*map(build, guard.around(t, axis))]
-            for t, axis in (*merged, *drawn, *exits)
-            if axis
-        }
-
-    def _sizes(self) -> list[Any]:
-        return [
-            self._length,
-            self._in_place,
-            *([*t.items()] for t in (self._dims, self._cuts, self._around)),
-        ]
+        self._thin = list(map(self._is_thin, loop.splits))
+        self._overlaps = loop.has_windows
+        # XLA needs all turns to have one size, so where no fair size divides the axis they overlap.
+        is_fixed = self._target.is_compiled and not is_open(self.extents.length)
+        if is_fixed and not loop.has_windows and self._divisor() < rows // 4:
+            # The copies that hide a shared row from a sum may double a turn's memory.
+            self._overlaps, self._most = True, rows // 2
+        self._results = [self._result(split, at) for split, at in loop.exits]
 
     def run(self) -> list[tf.Tensor]:
         """The exits, whole."""
-        loop, length, rows = self._loop, self._length, self._rows()
-        trips = (length + rows - 1) // rows
-        is_even = self._target.is_compiled or (isinstance(length, int) and not length % rows)
-        self._static_rows = rows if is_even and isinstance(rows, int) else None
-        exits = [(split, at, split.op.outputs[at]) for split, at in loop.exits]
+        turns, cover_of = self._tiles() if self._overlaps else self._chunks()
 
-        def iteration(index: tf.Tensor, *results: tf.Tensor) -> list[tf.Tensor]:
+        def iteration(index: tf.Tensor, *values: tf.Tensor) -> list[tf.Tensor]:
+            turn = Turn(self._loop, self._rules, self.extents, cover_of(index), index)
+            turn.run(self._turned, self._thin)
+            pairs = zip(self._results, values, strict=True)
+            return [index + 1, *(result.add(value, turn, index) for result, value in pairs)]
+
+        (number, gate), is_compiled = self._first_turn(), self._target.is_compiled
+        first = cover_of(0)
+        start = [number, *(result.empty(gate, first, turns) for result in self._results)]
+        _, *values = loops.loop(
+            lambda index, *_: index < turns,
+            iteration,
+            start,
+            [tf.TensorShape(t.shape if is_compiled else [None] * t.shape.rank) for t in start],
+            # XLA needs the bound. Elsewhere it would put the loop's condition on the card.
+            turns if is_compiled else None,
+        )
+        return [result.finish(value) for result, value in zip(self._results, values, strict=True)]
+
+    def form(self) -> tuple[Hashable, list[tf.Tensor]]:
+        """All that `run` depends on, with each op as a number. And every tensor that it may read.
+
+        Two loops of one form compute the same of those tensors.
+        """
+        loop, numbers, given = self._loop, dict[tf.Operation, int](), list[tf.Tensor]()
+
+        def plain(part: Any) -> Any:
+            if isinstance(part, tf.Operation):
+                return "op", numbers.setdefault(part, len(numbers))
+            if isinstance(part, tf.Tensor):
+                given.append(part)
+                shape = None if part.shape.rank is None else tuple(part.shape)
+                return plain(key(part)), part.dtype, shape
+            if isinstance(part, dict):
+                return plain([*part.items()])
+            return tuple(map(plain, part)) if isinstance(part, list | tuple) else part
+
+        def described(split: Split) -> list[Any]:
+            op, is_kept = split.op, self._rules.sizes.keeps_dimensions(split.op)
+            return [split, operands(op), op.outputs, graphs.signature(op), is_kept]
+
+        def entry(tensor: tf.Tensor, axis: Axis | None) -> list[Any]:
+            source = self._turned.get(key(tensor), tensor)
+            value = is_short_constant(source) and graphs.signature(source.op)
+            return [tensor, axis, source, value, source.op.type in traits.SOURCES]
+
+        ops, entries = [*map(described, loop.splits)], [entry(*place) for place in loop.entries]
+        choices = self._most, self._overlaps, self._thin, [*map(type, self._results)]
+        return plain([ops, entries, loop.exits, self.extents, choices]), given
+
+    def _result(self, split: Split, at: int) -> Summed | Written | Listed:
+        tensor = split.op.outputs[at]
+        is_written = self._overlaps or is_written_in_place(tensor, self._rules)
+        kind = Summed if not split.outputs[at] else Written if is_written else Listed
+        return kind(split, tensor, self.extents, self._target)
+
+    def _tiles(self) -> _Turns:
+        """Turns of one size, which may overlap. Their rows are worked out before the first."""
+        extents = self.extents
+        with on_host():
+            turns = where(extents.holds, ceil_div(extents.length, self._most), 1)
+            cover = tile_cover(self._loop, extents.lengths, extents.numbers, turns, extents.holds)
+        return turns, lambda _: cover
+
+    def _chunks(self) -> _Turns:
+        """Turns that follow each other. The last may be shorter, unless XLA compiles them."""
+        holds, length, rows = self.extents.holds, self.extents.length, self._most
+        # Without XLA, chunks of one size are only somewhat quicker.
+        if self._target.is_compiled or not (is_open(length) or 4 * self._divisor() < 3 * rows):
+            rows = self._divisor()
+        is_even = self._target.is_compiled or not (is_open(length) or length % rows)
+        with on_host():
+            turns, most = where(holds, ceil_div(length, rows), 1), where(holds, rows, length)
+
+        def cover_of(index: Any) -> Cover:
             start = index * rows
-            count = rows if is_even else tf.minimum(rows, length - start)
-            values = self._body(start, count)
-            following = [index + 1]
-            for (split, at, tensor), result in zip(exits, results, strict=True):
-                part = values[key(tensor), split.outputs[at]]
-                if (axis := split.outputs[at]) and key(tensor) in self._in_place:
-                    following.append(self._write(result, part, tensor, axis, start, count))
-                    continue
-                if axis:
-                    following.append(
-                        loops.set_item(index, result, self._rows_first(part, tensor, axis, count))
-                    )
-                    continue
-                following.append(self._added(result, part, split, count, length))
-            return following
+            span = Span.sized(start, most if is_even else minimum(most, length - start))
+            return chunk_cover(self._loop, self.extents.lengths, length, span)
 
-        start, gate = self._first_turn()
-        start += [
-            self._empty_list(tensor, axis, trips, rows, gate)
-            if (axis := split.outputs[at])
-            else self._empty_sum(tensor, gate)
-            for split, at, tensor in exits
-        ]
-        results = self._turns(iteration, start, trips)
-        return [
-            self._joined(result, tensor, axis)
-            if (axis := split.outputs[at])
-            else tf.cast(result, tensor.dtype)
-            for (split, at, tensor), result in zip(exits, results, strict=True)
-        ]
+        return turns, cover_of
 
-    def _empty_list(
-        self, tensor: tf.Tensor, axis: Axis, trips: Any, rows: Any, gate: Gate
-    ) -> tf.Tensor:
-        """XLA allocates a list whole. With no gate, it would make every loop's lists at once."""
-        if key(tensor) in self._in_place:
-            return self._empty_whole(tensor, axis, gate)
-        if not self._target.is_compiled:
-            return loops.reserve_list(tf.TensorSpec([None] * 3, tensor.dtype), trips)
-        before, after = self._around[key(tensor), axis]
-        return loops.split_rows(gate.zeros([trips, rows, before, after], tensor.dtype))
-
-    def _rows(self) -> Any:
-        """XLA needs all chunks to have one size. Elsewhere that is only quicker."""
-        length, most = self._length, self._most
-        if isinstance(length, int):
-            divisor = next(rows for rows in range(most, 0, -1) if not length % rows)
-            return divisor if self._target.is_compiled or 4 * divisor >= 3 * most else most
-        if not self._target.is_compiled:
-            return most
-        candidates = tf.range(1, most + 1)
+    def _divisor(self) -> Any:
+        """The most rows that are allowed, and divide the axis."""
+        length = self.extents.length
+        if not is_open(length):
+            return next(rows for rows in range(self._most, 0, -1) if not length % rows)
+        candidates = tf.range(1, self._most + 1)
         return tf.reduce_max(tf.where(tf.equal(length % candidates, 0), candidates, 1))
 
-    def _chunk_dims(self, tensor: tf.Tensor, axis: Axis, count: Any) -> list[Any]:
-        dims, (per_row, least) = list(self._dims[key(tensor)]), self._cuts[key(tensor), axis]
-        size = times(per_row, count)
-        dims[axis.dim] = size if isinstance(least, int) and not least else tf.maximum(size, least)
-        return dims
+    def _first_turn(self) -> tuple[tf.Tensor, Gate]:
+        """The first turn's number, and a gate that opens with it."""
+        graph = tf.compat.v1.get_default_graph()
+        entries = [self._turned.get(key(tensor), tensor) for tensor, _ in self._loop.entries]
+        made = [graph.capture(t) for t in entries if t.op.type not in traits.SOURCES]
+        # Or the first chunk would start on some of the entries, beside an earlier loop.
+        with tf.control_dependencies(made):
+            number = tf.constant(0)
+        return number, Gate(made or list(map(captured, entries)), by_data=True)
 
-    def _length_of(self, tensor: tf.Tensor, axis: Axis) -> Any:
-        return self._length
-
-    def _slice(self, tensor: tf.Tensor, axis: Axis, start: Any, count: Any) -> tf.Tensor:
-        dims = self._chunk_dims(tensor, axis, count)
-        if self._rules.is_plain(tensor, axis):
-            begin = [0] * len(dims)
-            begin[axis.dim] = times(self._cuts[key(tensor), axis].per_row, start)
-            is_ranked = tensor.shape.rank is not None
-            whole = tensor if is_ranked else tf.reshape(tensor, self._dims[key(tensor)])
-            part = tf.slice(whole, begin, dims)
-        else:
-            before, after = self._around[key(tensor), axis]
-            runs = tf.reshape(tensor, [before, self._length, after])
-            part = tf.reshape(tf.slice(runs, [0, start, 0], [before, count, after]), dims)
-        part.set_shape(self._static(tensor, axis))
-        return part
-
-    def _rows_first(self, part: tf.Tensor, tensor: tf.Tensor, axis: Axis, count: Any) -> tf.Tensor:
-        before, after = self._around[key(tensor), axis]
-        return tf.transpose(tf.reshape(part, [before, count, after]), [1, 0, 2])
-
-    def _joined(self, parts: tf.Tensor, tensor: tf.Tensor, axis: Axis) -> tf.Tensor:
-        if key(tensor) in self._in_place:
-            return tf.reshape(parts, self._dims[key(tensor)])
-        before, after = self._around[key(tensor), axis]
-        rows = loops.join_items(parts, tensor.dtype, [-1, before, after])
-        return tf.reshape(tf.transpose(rows, [1, 0, 2]), self._dims[key(tensor)])
-
-    def _static(self, tensor: tf.Tensor, axis: Axis | None) -> tf.TensorShape:
-        if not axis or tensor.shape.rank is None:
-            return tensor.shape
-        dims, rows = tensor.shape.as_list(), self._static_rows
-        is_known = rows and dims[axis.dim] and isinstance(self._length, int)
-        dims[axis.dim] = dims[axis.dim] // self._length * rows if is_known else None
-        return tf.TensorShape(dims)
-
-    def _body(self, start: Any, count: Any) -> dict[tuple[Key, Axis | None], tf.Tensor]:
-        values = {
-            (key(tensor), axis): self._slice(tensor, axis, start, count)
-            if axis
-            else self._whole(tensor)
-            for tensor, axis in self._loop.entries
-        }
-        sums: dict[tuple[Key, Axis | None], tf.Tensor] = {}
-        for split in self._loop.splits:
-            op = split.op
-            inputs = [
-                values[key(t), axis] for t, axis in zip(operands(op), split.inputs, strict=True)
-            ]
-            with self._scope(op):
-                outputs = self._emit(split, inputs, start, count)
-            for tensor, axis, output in zip(op.outputs, split.outputs, outputs, strict=True):
-                (values if axis else sums)[key(tensor), axis] = output
-        return values | sums
+    def _is_thin(self, product: Split) -> bool:
+        """Whether the op multiplies a few rows by a whole matrix, in a CPU's own kernel."""
+        op, planned = product.op, self._rules.sizes.planned
+        target = self._target.on(op)
+        is_by_a_whole = op.type in traits.TURNING and not product.inputs[1]
+        if not is_by_a_whole or target.is_gpu or target.is_compiled:
+            return False
+        made = planned.elements(op.outputs[0]) * self._most / self._loop.length
+        return _THIN * made <= planned.elements(op.inputs[1])

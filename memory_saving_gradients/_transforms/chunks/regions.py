@@ -18,7 +18,7 @@ from ..._analysis import comparisons, effects
 from ..._analysis.buffers import Key, key
 from ..._ops import checks_entries, traits
 from ..._tensorflow import graphs
-from .axes import Axis, Rules, Split, operands
+from .axes import Axis, Place, Rules, Split, operands, tensor_at
 from .whole_shapes import WholeShapes
 
 # Small ops that follow a large one this closely may join its loop, as a softmax's row sums do.
@@ -54,6 +54,10 @@ class Loop:
     @property
     def has_windows(self) -> bool:
         return any(split.window for split in self.splits)
+
+    @property
+    def places(self) -> list[Place]:
+        return [place for split in self.splits for place in split.places().values()]
 
 
 @dataclass(frozen=True)
@@ -166,7 +170,7 @@ def _only_sized(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
 
 def _has_length(loop: Loop, rules: Rules) -> bool:
     """Whether some dimension gives the axis's length at run time."""
-    return any(all(rules.factors(*place)) for split in loop.splits for place in split.places())
+    return any(all(rules.factors(place)) for place in loop.places)
 
 
 @dataclass
@@ -456,11 +460,12 @@ class _Finder:
         splits.sort(key=lambda split: self._place[split.op])
         entries = {(key(t), axis): (t, axis) for s in splits for t, axis in self._entries(s)}
         length = next(axis for axis in splits[-1].inputs if axis).length[0]
-        if any(split.window for split in splits):
-            places = (place for split in splits for place in split.places())
-            length = max(places, key=lambda p: (self._bytes(p[0]), -p[1].length[0]))[1].length[0]
         waits = dict.fromkeys(before for split in splits for before in self._waits(split.op))
-        return Loop(length, splits, list(entries.values()), group.exits[::-1], list(waits))
+        loop = Loop(length, splits, list(entries.values()), group.exits[::-1], list(waits))
+        if loop.has_windows:
+            _, axis = max(loop.places, key=lambda p: (self._bytes(tensor_at(p)), -p[1].length[0]))
+            loop.length = axis.length[0]
+        return loop
 
 
 def _waited_for(after: int, groups: list[_Group]) -> int:

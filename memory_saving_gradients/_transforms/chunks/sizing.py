@@ -16,7 +16,7 @@ from ..._ops.common.spans import MOST_ENTRIES
 from ..._ops.draws import is_drawn_at_once
 from ..._planner.problem import Chunks
 from ..._target import Target
-from .axes import Rules, Split, operands
+from .axes import Rules, Split, operands, tensor_at
 from .halos import Halos
 from .regions import Loop
 
@@ -58,7 +58,7 @@ def measure(
     listed = [] if halos else [t for t in joins if not is_written_in_place(t, rules)]
     fixed += 2 * sum(map(shapes.bytes, listed))
     turns = min(_OVERHEAD * work / turn, own.largest / target.rates.least_chunk)
-    entries = max(shapes.elements(t) for split in loop.splits for t, _ in split.places())
+    entries = max(shapes.elements(tensor_at(place)) for place in loop.places)
     least_turns = max(math.ceil(entries / MOST_ENTRIES), Chunks.least_turns)
     rows = math.ceil(loop.length / max(int(turns), least_turns))
     lists = 0 if target.is_compiled else len(listed)

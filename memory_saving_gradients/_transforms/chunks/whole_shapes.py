@@ -53,7 +53,8 @@ class WholeShapes:
         # Along an axis that is none of its windows, the op itself runs on each chunk.
         if not record.check or (record.windows and not split.window):
             return ()
-        return record.check(op, split.places()[0][1].dim, self, self._rules.target)
+        axis = next(filter(None, (*split.inputs, *split.outputs)))
+        return record.check(op, axis.dim, self, self._rules.target)
 
     def _derive(self, tensor: tf.Tensor) -> Sequence[Dim | None]:
         if tensor.shape.is_fully_defined():

@@ -13,6 +13,7 @@ from support import assert_same, check, check_workload, loss_of, plan_of, script
 import memory_saving_gradients as msg
 from benchmarks import models
 from benchmarks.measure import MIB, in_use
+from memory_saving_gradients._transforms.chunks import loop
 
 LENGTH, WORDS = 1024, 8192
 
@@ -85,6 +86,16 @@ def test_a_loops_sums_hold_no_memory_between_steps():
     before = in_use()
     step(x, table)
     assert in_use() - before < MIB  # The table's gradient has 4 MiB.
+
+
+def test_under_xla_a_prime_length_is_not_taken_a_row_at_a_time(calls_of):
+    x, table, covers = (
+        normal(2053, 128),
+        normal(128, WORDS, seed=1) / 8,
+        calls_of(loop, "tile_cover"),
+    )
+    _, peak = check(classifying, x, table, memory_budget="30MiB", function={"jit_compile": True})
+    assert peak <= 30 * MIB and covers[-1][3] < 50
 
 
 def test_a_budget_that_the_sums_nearly_fill_is_not_met_a_row_at_a_time():

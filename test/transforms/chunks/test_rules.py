@@ -16,6 +16,7 @@ from support import assert_same, forced_chunks
 import memory_saving_gradients as msg
 from memory_saving_gradients._ops import RECORDS
 from memory_saving_gradients._ops.common.labels import Labels
+from memory_saving_gradients._transforms.chunks import loop
 
 IS_THOROUGH = "PROPERTY_EXAMPLES" in os.environ
 
@@ -163,3 +164,18 @@ def test_under_xla_chunks_divide_the_axis_and_draw_the_same(is_open):
 
     chunked = check(fn, (2, 9, 5, 4), 1, 4, is_open, jit_compile=True)
     assert {"Reshape", "StatelessRandomUniformV2"} <= chunked
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", [name for name in CASES if name != "images"])
+def test_under_xla_the_chunks_of_a_prime_length_overlap(name, calls_of):
+    """Only a single row divides it. A row that two chunks share must count once in each sum.
+
+    Stock cannot compile the gradient of the images' case.
+    """
+    fn, passing, _ = CASES[name]
+    covers = calls_of(loop, "tile_cover")
+    for dim in [int(dim) for dim in passing if dim != "3"][: None if IS_THOROUGH else 1]:
+        shape = tuple(11 if at == dim else size for at, size in enumerate((4, 5, 6, 4)))
+        assert check(fn, shape, dim, 8, is_open=False, jit_compile=True)
+        assert covers.pop()[3] == 3
