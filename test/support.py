@@ -21,18 +21,18 @@ from allocator import least_memory, working_memory
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, gradient_error, is_mock, same_state
-from memory_saving_gradients._pipeline import advice, choice, whole_step
+from memory_saving_gradients._pipeline import advice, choice
 from memory_saving_gradients._planner import ordering
 from memory_saving_gradients._planner.problem import Chunks
 from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._target import Target
 from memory_saving_gradients._tensorflow import formulas, functions, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
-from memory_saving_gradients._transforms.change import Change
-from memory_saving_gradients._transforms.chunks import offers, regions, tile_offers
+from memory_saving_gradients._transforms.chunks import entry, offers, regions, tile_offers
 from memory_saving_gradients._transforms.chunks.axes import Axis
 from memory_saving_gradients._transforms.chunks.cuts import Cuts
 from memory_saving_gradients._transforms.patterns.stage import FOR_ANY_PLAN, respelled
+from memory_saving_gradients._transforms.protocol import Change, Choice, Offers
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -272,9 +272,9 @@ def forced_chunks(rows, dim=0, tiles=None):
         flag.graph.control_outputs.append(note)
 
     def choose(self, limit):
-        if not self._may_chunk:
+        if not entry.ChunksPass(self.context).may_chunk:
             return self.plain
-        own = offers.Chunking(self._reading, self.plain.offer, lambda o: [o], (), self.edits).survey
+        own = offers.Chunking(self.context, Offers(self.plain.offer, list, None), ()).survey
         if tiles:
             own = tile_offers.TileOffers(own, 0, 0)._survey
         with own.swapped():
@@ -290,15 +290,15 @@ def forced_chunks(rows, dim=0, tiles=None):
         (offer,) = priced.offers()
         problem = offer.problem.with_rows(dict.fromkeys(offer.problem.chunks, rows))
         # What is left outside the loops is recomputed, so that their order is put to the test.
-        return choice.Choice(offer, ordering.schedule(simulate(problem, problem.most), 0), True)
+        return Choice(offer, ordering.schedule(simulate(problem, problem.most), 0), True)
 
     with (
         mock.patch.object(choice.Chooser, "choose", choose),
-        mock.patch.object(choice, "least_bytes", lambda _: 0),
+        mock.patch.object(entry, "least_bytes", lambda _: 0),
         mock.patch.object(advice, "_slowness", lambda *_: ""),
         mock.patch.object(Chunks, "scratch", lambda *_: 0),
         mock.patch.object(regions, "_LEAST_GAIN", 0),
-        mock.patch.object(whole_step, "warn_when_unchunked", note_whole_runs),
+        mock.patch.object(entry, "warn_when_unchunked", note_whole_runs),
     ):
         yield whole_runs
 
@@ -307,9 +307,9 @@ def with_patterns(loss, sources):
     """Our gradients, with the swaps of every pattern that serves any plan, and no other change."""
 
     def choose(self, limit):
-        reading = respelled(self._reading, FOR_ANY_PLAN, 0, self.edits)
-        offer = Change(reading.plain, is_respelled=True).offer(0)
-        return choice.Choice(offer, choice.unordered(offer), is_ordered=False)
+        reading = respelled(self._reading, FOR_ANY_PLAN, 0, self.context.edits)
+        offer = Change(reading.plain, swaps={}).offer(0)
+        return Choice(offer, choice.unordered(offer), is_ordered=False)
 
     # The plan is made once the function is traced, between these two callbacks.
     graph, patch = (

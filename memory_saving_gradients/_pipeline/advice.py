@@ -1,32 +1,25 @@
 """What a plan could not do, why, and what the user can change."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import tensorflow as tf
-
 from .._analysis import effects, recomputable
-from .._analysis.buffers import key
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import Extraction, Reading
-from .._analysis.step import Merged
 from .._mistakes import UsageError
 from .._ops import traits
 from .._planner import search
 from .._report.units import format_bytes
-from .._transforms.chunks.offers import least_bytes, why_off
-from .._transforms.chunks.regions import NO_RULE
-from .._transforms.loops.closed import why_closed
+from .._transforms.protocol import Account, Choice
 from ..policies import _label
-from .choice import DISAPPOINTING, Choice, Chooser
+from .choice import DISAPPOINTING, Chooser
 from .limits import Limit
 
 # A reason to keep tensors is named as the cause if they make up this share of the peak.
 _MAIN_CAUSE = 1 / 3
 # Marks placed evenly by hand come within 1.2x of the planner on the benchmark models.
 _POOR_MARKS = 1.5
-# A tensor that is not chunked is named if this many of it would make up the peak.
-_NOTABLE = 10
 
 _V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
 _NEAR_FLOOR = "The limit is so near the floor that the allocator's rounding may pass it."
@@ -52,7 +45,10 @@ class Advice:
     """Whether the error stands even if updates come to free the gradients early."""
 
 
-def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | None) -> Advice:
+def advise(
+    chooser: Chooser, choice: Choice, accounts: Sequence[Account], limit: Limit | None
+) -> Advice:
+    reading = chooser.context.reading
     advice, peak = Advice([*choice.notes], warnings=[*reading.warnings]), choice.schedule.peak
     # A share is meant for training. Other steps keep to it where they can.
     is_forward = reading.step.is_forward_only
@@ -67,16 +63,16 @@ def advise(reading: Reading, chooser: Chooser, choice: Choice, limit: Limit | No
         advice.notes += [_NEAR_FLOOR] * problem.is_rounded
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
-    may_chunk = limit is None or chooser.chunking or not choice.has_room
-    whole = _why_whole(reading, chooser, choice) if may_chunk else []
+    notes = [note for own in reversed(accounts) for note in own.notes]
     if is_poor and not is_forward and (limit is None or (is_idle and peak > limit.bytes)):
         outcome = "Nothing is recomputed" if is_idle else "Little is saved"
-        cause = next((f" {note}" for note in whole if NO_RULE in note), "")
-        advice.complaints.append(f"{outcome}: {_why_not(reading.selection, choice)}.{cause}")
-        whole = [] if cause else whole
+        obstacles = [own.obstacle for own in accounts if own.obstacle]
+        why = _why_not(reading.selection, choice, accounts)
+        advice.complaints.append(" ".join([f"{outcome}: {why}.", *obstacles]))
+        notes = [note for note in notes if note not in obstacles]
     if reading.options.checkpoints == "auto" and reading.selection.tensors and limit is None:
         advice.complaints += _poor_marks(reading, peak)
-    advice.notes += whole
+    advice.notes += notes
     return advice
 
 
@@ -102,43 +98,13 @@ def _poor_marks(reading: Reading, peak: int) -> list[str]:
     return [complaint] * (peak > _POOR_MARKS * lowest)
 
 
-def _why_whole(reading: Reading, chooser: Chooser, choice: Choice) -> list[str]:
-    """Of the largest tensor that is not chunked, if it is much of the peak."""
-    extraction, size = choice.change.extraction, reading.shapes.bytes
-    least = max(choice.schedule.peak / _NOTABLE, least_bytes(extraction))
-    step, refusals = extraction.step, chooser.chunking.refusals if chooser.chunking else {}
-    ops = (op for op in (*step.forward, *step.backward) if op.type not in traits.SOURCES)
-    large = [t for op in ops for t in op.outputs if size(t) >= least]
-    large = [t for t in large if effects.viewed(t).op.type not in traits.SOURCES]
-    exits = {key(t) for op in extraction.ops if isinstance(op, Merged) for t in op.outputs}
-    if not (large := [tensor for tensor in large if key(tensor) not in exits]):
-        return []
-
-    def weight(tensor: tf.Tensor) -> tuple[bool, int, bool]:
-        # An op with no rule is a first cause, of which its neighbours' reasons are only effects.
-        return key(tensor) in refusals, size(tensor), NO_RULE in refusals.get(key(tensor), "")
-
-    tensor = max(large, key=weight)
-    if off := why_off(reading):
-        why = f"stays whole, as {off}"
-    elif chooser.chunking:
-        why = refusals.get(key(tensor), "would cost more time in chunks than the saving is worth")
-    else:
-        return []
-    return [f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."]
-
-
-def _why_not(selection: Selection, choice: Choice) -> str:
+def _why_not(selection: Selection, choice: Choice, accounts: Sequence[Account]) -> str:
     extraction, chosen = choice.change.extraction, choice.schedule
     problem, trace = extraction.problem, chosen.trace
     if not selection.is_automatic and not selection.tensors:
         return "the loss depends on none of the checkpoints"
-    hidden = Counter(extraction.hidden)
-    if 2 * hidden.total() > chosen.peak:
-        ((op, _),) = hidden.most_common(1)
-        return (
-            f"loops or conds hold most of the peak, and {op.name!r} {why_closed(choice.change, op)}"
-        )
+    if holder := next((own.holder for own in accounts if own.holder), None):
+        return holder
     step = extraction.step
     captured = (op.outputs[0] for op in step.early if op.type == "Placeholder")
     if sum(map(extraction.shapes.bytes, captured)) > _MAIN_CAUSE * chosen.peak * bool(

@@ -1,61 +1,23 @@
 """Asks the passes for their offers, and picks the plan that the options ask for."""
 
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
-
-import tensorflow as tf
+from dataclasses import replace
 
 from .._analysis import effects
 from .._analysis.extract import Reading, spared_bytes
 from .._analysis.folding import folded
-from .._analysis.step import Merged
 from .._ops import traits
 from .._planner import ordering, search
-from .._planner.menu import Candidate, Item, Menu, Offer
+from .._planner.menu import Candidate, Menu, Offer
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace, simulate
 from .._report import progress
-from .._transforms.change import Change
-from .._transforms.chunks.offers import Chunking, least_bytes, why_off
-from .._transforms.edits import Edits
-from .._transforms.loops.offers import Openings, opened
-from .._transforms.loops.openings import Opening
+from .._transforms.passes import PASSES
+from .._transforms.protocol import Aim, Change, Choice, Context, Offers
 from .limits import Limit
 
 # A plan that leaves more than this share of the peak says why. Peaks vary by a tenth anyway.
 DISAPPOINTING = 0.9
-
-
-@dataclass(frozen=True)
-class Choice:
-    offer: Offer[Change]
-    schedule: Schedule
-    is_ordered: bool
-    """Whether the schedule is to be built, or is only how TensorFlow runs the offer by itself."""
-    has_room: bool = True
-    """Whether it leaves the limit's margin."""
-    notes: Sequence[str] = ()
-
-    @property
-    def change(self) -> Change:
-        return self.offer.change
-
-    @property
-    def rows(self) -> dict[Merged, int]:
-        """In a chunk of each loop. One that only serves a metric may be no op of the problem."""
-        ops, chunked = self.change.extraction.ops, self.change.chunked
-        rows = {op: op.chunks.rows for op in (chunked.ops if chunked else ())}
-        return rows | {ops[at]: c.rows for at, c in self.schedule.trace.problem.chunks.items()}
-
-    @property
-    def seconds(self) -> float:
-        """Beyond the plain step's."""
-        trace = self.schedule.trace
-        ops = trace.problem.ops
-        copies = sum(ops[op].cost for op in trace.copied.tolist() if not ops[op].early)
-        loops = (ops[op].chunks for op in trace.ticks.tolist())
-        return self.offer.seconds + copies + sum(c.seconds(c.rows) for c in loops if c)
 
 
 def unordered(offer: Offer[Change], trace: Trace | None = None) -> Schedule:
@@ -64,23 +26,19 @@ def unordered(offer: Offer[Change], trace: Trace | None = None) -> Schedule:
     return ordering.unordered(simulate(folded(extraction), 0 * offer.problem.most))
 
 
+def plain_choice(reading: Reading) -> Choice:
+    offer = Change(reading.plain).offer(0)
+    return Choice(offer, unordered(offer), is_ordered=False)
+
+
 class Chooser:
-    def __init__(
-        self, reading: Reading, openings: Openings, may_chunk: bool, taken: Container[tf.Operation]
-    ) -> None:
-        """The `taken` ops are in the loops of another plan for the same function."""
-        self._reading, self._openings, self._taken = reading, openings, taken
-        plain = reading.plain
-        is_large = max(plain.problem.sizes, default=0) >= least_bytes(plain)
-        self._may_chunk = may_chunk and is_large and not why_off(reading)
+    def __init__(self, context: Context) -> None:
+        self.context, self.passes = context, [kind(context) for kind in PASSES]
+        self._reading, self.plain, plain = context.reading, context.plain, context.reading.plain
         self._is_forced = bool(plain.problem.least.any())
         self.has_lists = any(op.type in traits.LOOPS and n for op, n in plain.hidden.items())
-        self.plain = Choice(openings.offer([]), unordered(openings.offer([])), is_ordered=False)
         self.stock_peak = self.plain.schedule.peak + spared_bytes(plain)
         self.step_seconds = sum(op.cost for op in plain.problem.ops)
-        self.chunking: Chunking | None = None
-        self.edits = Edits()
-        """What the offers of chunks rest on."""
         self._menu: Menu[Change] = Menu([], 0, 0)
 
     def choose(self, limit: Limit | None) -> Choice:
@@ -92,7 +50,7 @@ class Chooser:
             return self._under(Limit(owner.ceiling, "", str, is_share=True))
         if self._reading.selection.is_automatic:
             return self._by_default()
-        offer = self._openings.offer(self._openings.with_marks())
+        offer = self._offers(Aim.MARKS).start
         if self._reading.selection.tensors:
             return self._if_worth_it(offer, search.between_checkpoints(offer.problem))
         return Choice(offer, unordered(offer), is_ordered=False)
@@ -134,11 +92,13 @@ class Chooser:
         return fitting if (fitting := self._within(ceiling)).has_room else cheap
 
     def _within(self, limit: Limit) -> Choice:
-        least = [] if limit.is_share else self._openings.unbounded
-        if self._plain_need(limit) <= limit.bytes and not (self._is_forced or least):
+        offers = self._offers(Aim.SHARE if limit.is_share else Aim.BYTES)
+        must_change = self._is_forced or offers.is_required
+        if self._plain_need(limit) <= limit.bytes and not must_change:
             note = "Nothing is recomputed: the plain step fits the budget."
             return replace(self.plain, notes=[note] * (self.plain.schedule.peak >= self.stock_peak))
-        self._ask(least, self._openings.all, has_ceiling=not least)
+        ceiling = math.inf if must_change else self.plain.schedule.peak
+        self._menu = Menu(offers.items(), self.step_seconds, ceiling)
         fitting = self._menu.quickest(limit.bytes, lambda c: self.need(limit, c))
         if (best := fitting or self._menu.leanest()) is None:
             return replace(self.plain, has_room=False)
@@ -149,34 +109,21 @@ class Chooser:
 
     def _by_default(self) -> Choice:
         """The quickest plan that peaks no higher than the rule's, which is nearly the floor."""
-        chosen = self._openings.by_rule(self.plain.schedule.peak)
-        least = self._openings.unbounded if chosen else []
-        rule = self._ask(least, chosen, has_ceiling=False).lowest
-        rule = self.chunking.by_rule if self.chunking else rule
+        offers = self._offers(Aim.DEFAULT)
+        self._menu, rule = Menu(offers.items(), self.step_seconds, math.inf), offers.rule()
         best = self._menu.quickest(rule.peak, lambda candidate: candidate.peak) or rule
         return self._if_worth_it(best.offer, best.trace())
 
-    def _ask(
-        self, least: Sequence[Opening], most: Sequence[Opening], has_ceiling: bool
-    ) -> Offer[Change]:
-        """Fills the menu. Returns the offer with `most` open, which chunks start from."""
-        start = self._openings.offer(most)
-        items: list[Item] = [*self._openings.items(len(least))]
-        items += [] if start in items else [start]
-
-        def with_loops(offer: Offer[Change]) -> list[Offer[Change]]:
-            return [opened(offer, chosen) for chosen in [least, most][len(least) == len(most) :]]
-
-        if self._may_chunk:
-            self.chunking = Chunking(self._reading, start, with_loops, self._taken, self.edits)
-            items.append(self.chunking.lead())
-        ceiling = self.plain.schedule.peak if has_ceiling and not self._is_forced else math.inf
-        self._menu = Menu(items, self.step_seconds, ceiling)
-        return start
+    def _offers(self, aim: Aim) -> Offers:
+        plain = self.plain.offer
+        offers = Offers(plain, lambda: [plain], lambda: plain.lowest)
+        for own in self.passes:
+            offers = own.offer(aim, offers)
+        return offers
 
     def _if_worth_it(self, offer: Offer[Change], trace: Trace) -> Choice:
         schedule = ordering.schedule(trace, 0)
-        if self._is_forced or (len(trace.copied) and offer.change.chunked):
+        if self._is_forced or (len(trace.copied) and offer.problem.chunks):
             return Choice(offer, schedule, is_ordered=True)
         loose = self.plain.schedule if offer is self.plain.offer else unordered(offer, trace)
         # Order alone is worth having where it frees gradients early, which takes their updates.

@@ -7,32 +7,32 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from .._analysis import contents
 from .._analysis.buffers import key
-from .._analysis.extract import TOO_SMALL, Extraction, Reading, spared_bytes
+from .._analysis.extract import TOO_SMALL, Extraction, spared_bytes
 from .._analysis.resident import Resident
-from .._analysis.shapes import ASSUMED_LENGTH
 from .._analysis.step import Step, ancestry
-from .._analysis.trips import most_trips
 from .._ops import traits
 from .._options import Options
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
 from .._report.plan import Details, DevicePeaks, Plan
 from .._report.tensors import TensorInfo, Timeline
-from .._report.text import shortened
 from .._report.units import format_bytes
 from .._target import device_name
 from .._tensorflow import cards, graphs
-from .._transforms.change import Change
-from .._transforms.loops.closed import is_open, why_closed
+from .._transforms.protocol import Account, Choice
 from .advice import Advice, batch_of, result_bytes
-from .choice import Choice, Chooser
+from .choice import Chooser
 
 
 def describe(
-    reading: Reading, chooser: Chooser, choice: Choice, advice: Advice, held: Mapping[str, Resident]
+    chooser: Chooser,
+    choice: Choice,
+    accounts: Sequence[Account],
+    advice: Advice,
+    held: Mapping[str, Resident],
 ) -> Plan:
+    reading = chooser.context.reading
     change, chosen, selection = choice.change, choice.schedule, reading.selection
     extraction = replace(change.extraction, problem=chosen.trace.problem)
     # A step with chunks may have one more device with a tensor worth planning.
@@ -40,8 +40,8 @@ def describe(
     missing = len(chosen.memory) - len(plain.memory)
     plain = replace(plain, memory=np.pad(plain.memory, [(0, missing), (0, 0)]))
     problem, trace = extraction.problem, chosen.trace
-    copied = [op for op in trace.copied.tolist() if not problem.ops[op].early]
-    starts = _starting_points(extraction, trace) if copied else []
+    is_replayed = any(not problem.ops[op].early for op in trace.copied.tolist())
+    starts = _starting_points(extraction, trace) if is_replayed else []
     checkpoints = {tensor.name: tensor for tensor in (*selection.tensors, *starts)}
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
@@ -63,10 +63,9 @@ def describe(
             *_on_kernels(reading.step, reading.options),
             *advice.complaints,
             *selection.notes,
-            *_caveats(change, trace),
         ),
-        chunked=tuple({member.name: None for op in choice.rows for member in op.members}),
-        loops=_chunk_lines(choice),
+        chunked=tuple(name for own in accounts for name in own.chunked),
+        loops=tuple(line for own in accounts for line in own.loops),
         batch=batch_of(reading.plain),
         other_bytes=there.other,
         result_bytes=result_bytes(reading.plain),
@@ -79,8 +78,7 @@ def describe(
         is_below_floor=advice.is_below_floor,
         spread=trace.spread * (choice.is_ordered and problem.rounds_each_block),
         has_lists=chooser.has_lists,
-        launches=len(trace.ticks)
-        + sum(len(op.members) * op.chunks.length // rows for op, rows in choice.rows.items()),
+        launches=len(trace.ticks) + sum(own.launches for own in accounts),
         before_gradients=frozenset(op.name for op in ancestry(reading.step.losses, False)),
     )
     spared = spared_bytes(extraction)
@@ -88,19 +86,9 @@ def describe(
         name: DevicePeaks(int(ours.max(initial=0)), int(theirs.max(initial=0)) + spared)
         for name, ours, theirs in zip(extraction.devices, chosen.memory, plain.memory, strict=True)
     }
-    recomputed = tuple(extraction.ops[op].name for op in sorted(set(copied)))
-    recomputed += tuple(opening.pair.forward.name for opening in change.openings)
+    # Copies come first, and the pass that makes them is the last.
+    recomputed = tuple(name for own in reversed(accounts) for name in own.recomputed)
     return Plan(chosen.peak, plain.peak + spared, devices, tuple(checkpoints), recomputed, details)
-
-
-def _chunk_lines(choice: Choice) -> tuple[str, ...]:
-    size, lines = choice.change.extraction.shapes.bytes, []
-    for op, rows in choice.rows.items():
-        largest = max((member.outputs[0] for member in op.members), key=size)
-        name = shortened(largest.op.name)
-        overlap = f" in tiles that overlap by {op.chunks.overlap}" * bool(op.chunks.overlap)
-        lines.append((size(largest), f"{rows} of {op.chunks.length} rows{overlap}  {name}"))
-    return tuple(f"{format_bytes(size):>10}  {line}" for size, line in sorted(lines, reverse=True))
 
 
 def _starting_points(extraction: Extraction, trace: Trace) -> list[tf.Tensor]:
@@ -170,37 +158,6 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
     return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
 
 
-def _caveats(change: Change, trace: Trace) -> list[str]:
-    extraction = change.extraction
-    shadows, notes = extraction.step.shadows, []
-    held = Counter(extraction.hidden)
-    for tensor in trace.kept.tolist():
-        op = extraction.tensors[tensor].op
-        if (op := shadows.stand_ins.get(op, op)) in held and op.type in traits.CALLS:
-            held[op] += extraction.problem.sizes[tensor]
-    if opened := [op for op in held if is_open(change, op)]:
-        notes.append(f"Replayed for their gradients: {_some(opened, held)}.")
-    if closed := [op for op, _ in (+held).most_common() if op not in opened]:
-        notes.append(
-            f"These keep all that they need: {_some(closed, held)}. The first "
-            f"{why_closed(change, closed[0])}."
-        )
-    opaque = extraction.shapes.opaque_ops(extraction.step.forward)
-    loops = ((op, shapes) for op, shapes in opaque if held[op] and op.type in traits.LOOPS)
-    if loop := next((op for op, shapes in loops if most_trips(op, shapes) is None), None):
-        notes.append(
-            f"These peaks take {loop.name} to run {ASSUMED_LENGTH} times."
-            " Give it maximum_iterations."
-        )
-    calls = {*shadows.calls.values(), *(op for op in held if op.type in traits.CALLS)}
-    called = (body for call in calls for body in contents.bodies_of(call))
-    if marks := sum(len(contents.marked_ops(body)) for body in called):
-        notes.append(f"Marks inside a nested function were not used: {marks}.")
-    if extraction.step.v1_loop:
-        notes.append("A v1 while_loop keeps what all its steps need. These peaks leave that out.")
-    return notes
-
-
 def _on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
         return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
@@ -216,8 +173,3 @@ def _on_kernels(step: Step, options: Options) -> list[str]:
             "to bound that, and it is counted."
         ]
     return []
-
-
-def _some(ops: Sequence[tf.Operation], held: Mapping[tf.Operation, int]) -> str:
-    named = ", ".join(f"{op.name} ({format_bytes(held[op])})" for op in ops[:3])
-    return named + (f" and {len(ops) - 3} more" if ops[3:] else "")

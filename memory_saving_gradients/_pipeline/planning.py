@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -18,22 +18,16 @@ from .._options import Options
 from .._report import progress
 from .._report.plan import Plan, remember
 from .._tensorflow import functions, graphs
-from .._transforms import fills, phases
-from .._transforms.chunks.build import Built, check_order
 from .._transforms.edits import Edits
 from .._transforms.fallback import surviving
-from .._transforms.loops.offers import Openings
-from .._transforms.loops.pace import pace_loops
-from .._transforms.recompute.build import rewrite
+from .._transforms.passes import PASSES
+from .._transforms.protocol import Building, Choice, Context
 from .advice import Advice, BelowFloorError, advise
-from .choice import Choice, Chooser
+from .choice import Chooser, plain_choice
 from .describe import describe
 from .limits import Limit, tightest_limit
 
 logger = logging.getLogger("memory_saving_gradients")
-
-# With no limit, a loop's iterations may overlap by this share of the peak.
-_OVERLAP = 0.15
 
 
 @dataclass(frozen=True)
@@ -53,45 +47,39 @@ class Outcome:
     choice: Choice
     advice: Advice
     limit: Limit | None
-    open_loops: Callable[[], None]
-    """Cannot be undone, and so waits until the plan is final."""
     guesses: Guesses
-    overflows: Sequence[tf.Tensor] = ()
-    """One is set at run time if the sizes fed make a loop over chunks run whole."""
+    finishers: Sequence[Callable[[], None]] = ()
+
+    def finish(self) -> None:
+        """Makes the edits that cannot be undone. Call it once the plan is final."""
+        for finisher in self.finishers:
+            finisher()
 
 
 def decide(
     task: Task,
     edits: Edits,
-    may_chunk: bool,
+    is_final: bool,
     is_simple: bool = False,
-    taken: Container[tf.Operation] = (),
+    earlier: Sequence[Choice] = (),
 ) -> Outcome:
-    """A simple plan only recomputes. `edits` gets the rare one that chunks need beforehand."""
+    """Picks a plan, as `Context` has the flags. `edits` gets only the swaps that it rests on."""
     reading = Reading(task.step, task.shapes, task.selection, task.options)
-    openings = Openings(reading, _plan_body, is_off=is_simple)
-    chooser = Chooser(reading, openings, may_chunk and not is_simple, taken)
-    held, plain = resident(task.step, task.shapes, _sized(task)), reading.plain
+    context = Context(reading, plain_choice(reading), earlier, is_final, is_simple, _plan_body)
+    chooser, held = Chooser(context), resident(task.step, task.shapes, _sized(task))
     limit = tightest_limit(
-        task.every, chooser.stock_peak, held, plain.devices, task.step.target.is_compiled
+        task.every, chooser.stock_peak, held, reading.plain.devices, task.step.target.is_compiled
     )
-    edits.include(chooser.edits)
+    edits.include(context.edits)
     choice = chooser.choose(limit)
-    advice = advise(reading, chooser, choice, limit)
-    if choice.change.chunked:
-        chooser.edits.replace_all(choice.change.chunked.swaps)
-    elif not choice.change.is_respelled:
-        chooser.edits.undo()
-    plan = describe(reading, chooser, choice, advice, held)
-
-    def open_loops() -> None:
-        peak, opened = choice.schedule.peak, choice.change.openings
-        if opened or (limit and not task.options.is_plain and not task.step.target.is_session):
-            spare = (limit.bytes - peak) / 2 if limit else _OVERLAP * peak
-            pace_loops([*task.step.forward, *task.step.backward], task.shapes, spare)
-        openings.carry_out(opened)
-
-    return Outcome(task, plan, choice, advice, limit, open_loops, reading.guesses)
+    accounts = [own.describe(choice) for own in chooser.passes]
+    advice = advise(chooser, choice, accounts, limit)
+    if choice.change.swaps is None:
+        context.edits.undo()
+    else:
+        context.edits.replace_all(choice.change.swaps)
+    plan = describe(chooser, choice, accounts, advice, held)
+    return Outcome(task, plan, choice, advice, limit, reading.guesses)
 
 
 def _sized(task: Task) -> Options:
@@ -114,45 +102,29 @@ def carry_out(tasks: Sequence[Task], edits: Edits, in_turn: bool = False) -> lis
 def _carry_out(
     tasks: Sequence[Task], edits: Edits, in_turn: bool, is_simple: bool
 ) -> list[Outcome]:
-    graph, outcomes, taken = tasks[0].step.graph, [], set[tf.Operation]()
-    # Until the function is finished, anything may still come to read a large tensor.
-    is_finished = functions.is_finished(graph)
+    is_final, outcomes = functions.is_finished(tasks[0].step.graph), list[Outcome]()
+    steps: list[Building] = []
     for task in tasks:
-        outcomes.append(outcome := decide(task, edits, is_finished, is_simple, taken))
+        outcome = decide(task, edits, is_final, is_simple, [step.choice for step in steps])
         if outcome.advice.error:
             raise BelowFloorError(outcome.advice.error)
-        if chunked := outcome.choice.change.chunked:
-            taken.update(member for op in chunked.ops for member in op.members)
-
-    built = Built()
-    outcomes = [replace(outcome, overflows=_build(outcome.choice, built)) for outcome in outcomes]
-    if built.calls:
-        built.stand_in(graph, edits)
+        choice, follows = outcome.choice, steps[-1] if in_turn and steps else None
+        limit, asked = (outcome.limit.bytes, outcome.limit.asked) if outcome.limit else (None, "")
+        steps.append(
+            Building(choice, task.options, choice.change.extraction, limit, asked, follows)
+        )
+        outcomes.append(replace(outcome, finishers=steps[-1].finishers))
     progress.say("rewriting the graph")
-    extractions = [o.choice.change.extraction.built(built.calls, built.results) for o in outcomes]
-    for at, (outcome, extraction) in enumerate(zip(outcomes, extractions, strict=True)):
-        ops = extraction.ops
-        if outcome.choice.is_ordered:
-            if outcome.choice.change.chunked:
-                check_order(extraction.ops)
-            ops = rewrite(extraction, outcome.choice.schedule, edits)
-        if in_turn and at:
-            phases.run_after(extractions[at - 1], extraction, edits)
-        if not outcome.task.options.is_plain:
-            fills.make_in_every_step(extraction, ops, edits)
+    for kind in PASSES:
+        kind.build(steps, edits)
     return outcomes
-
-
-def _build(choice: Choice, built: Built) -> list[tf.Tensor]:
-    chunked = choice.change.chunked
-    return built.add(chunked, choice.rows) if chunked else []
 
 
 def _plan_body(step: Step, shapes: Shapes, options: Options) -> int:
     task = Task(step, shapes, Selection(str(options.checkpoints)), options, [options])
     with Edits() as edits:
         (outcome,) = _carry_out([task], edits, in_turn=False, is_simple=False)
-    outcome.open_loops()
+    outcome.finish()
     return outcome.plan.peak_bytes
 
 

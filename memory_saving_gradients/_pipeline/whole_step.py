@@ -24,7 +24,7 @@ from .._tensorflow import control_flow, differentiation, functions, graphs
 from .._transforms import phases
 from .._transforms.edits import Edits, watch_derivatives
 from .._transforms.fallback import surviving
-from .._transforms.size_check import warn_when_guessed_low, warn_when_outgrown, warn_when_unchunked
+from .._transforms.size_check import warn_when_guessed_low, warn_when_outgrown
 from .advice import BelowFloorError
 from .limits import tightest_limit
 from .planning import Outcome, Task, carry_out, decide, plans_of, publish
@@ -61,7 +61,7 @@ class Call:
     def preview(self) -> Outcome:
         """Its plan by itself, with no chunks. Nothing is built."""
         with control_flow.compiling(self.call.graph, self.is_compiled):
-            return decide(self.task, Edits(), may_chunk=False)
+            return decide(self.task, Edits(), is_final=False)
 
     def plan(self) -> Plan | None:
         with surviving(self.call.graph):
@@ -80,9 +80,9 @@ class Call:
         self.may_refuse = bool(self.preview.advice.error)
         if self.preview.advice.is_hopeless:
             edits = Edits()
-            outcome = decide(self.task, edits, may_chunk=True)
+            outcome = decide(self.task, edits, is_final=True)
             edits.undo()
-            if outcome.advice.error and not outcome.choice.change.chunked:
+            if outcome.advice.error and not outcome.plan.chunked:
                 raise BelowFloorError(outcome.advice.error)
 
     def rewrite_now(self) -> None:
@@ -171,7 +171,7 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
         conclude(outcomes or [])
         for call in every:
             if call.outcome and call not in calls:
-                call.outcome.open_loops()
+                call.outcome.finish()
         if not all(call.options.owner and call.options.owner.is_following for call in calls):
             _watch_sizes(outcomes or [])
 
@@ -179,9 +179,7 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
 def conclude(outcomes: Sequence[Outcome]) -> None:
     publish(outcomes)
     for outcome in outcomes:
-        outcome.open_loops()
-        if outcome.limit and outcome.overflows and not outcome.task.step.target.may_be_compiled:
-            warn_when_unchunked(outcome.overflows, outcome.limit.asked)
+        outcome.finish()
 
 
 def _together(calls: list[Call]) -> list[Outcome] | None:

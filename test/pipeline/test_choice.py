@@ -12,6 +12,7 @@ import tensorflow as tf
 import memory_saving_gradients as msg
 from benchmarks import models
 from memory_saving_gradients._pipeline import choice
+from memory_saving_gradients._transforms.protocol import Aim
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(below this step's floor|more than doubles)")
 
@@ -44,7 +45,7 @@ def test_the_default_is_quicker_than_its_rule_and_no_higher(monkeypatch):
     choosers, choose = [], choice.Chooser.choose
     monkeypatch.setattr(choice.Chooser, "choose", lambda c, n: choosers.append(c) or choose(c, n))
     plan = plan_for(models.by_name("gpt-4x16"))
-    rule = choosers[-1].chunking.by_rule
+    rule = choosers[-1]._offers(Aim.DEFAULT).rule()
     assert plan.peak_bytes <= rule.peak
     assert plan._details.extra_compute < rule.seconds / choosers[-1].step_seconds
 

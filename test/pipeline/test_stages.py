@@ -8,6 +8,8 @@ import memory_saving_gradients as msg
 from benchmarks import models
 from memory_saving_gradients._pipeline import planning, whole_step
 from memory_saving_gradients._transforms import edits
+from memory_saving_gradients._transforms.loops.offers import Opened
+from memory_saving_gradients._transforms.recompute import entry as recomputing
 
 
 def edges(graph):
@@ -18,7 +20,7 @@ def edges(graph):
 
 @pytest.mark.slow
 def test_fit_reads_and_rewrites_a_chunked_step_once(calls_of):
-    counted = [(planning, "Reading"), (whole_step, "find_step"), (planning, "rewrite")]
+    counted = [(planning, "Reading"), (whole_step, "find_step"), (recomputing, "rewrite")]
     calls = [calls_of(*place) for place in counted]
     work = models.workload(models.gpt(4, 1024, 16), 1)
     work.model.compile("adam", models.cross_entropy)
@@ -52,7 +54,8 @@ def test_a_hopeless_budget_raises_at_the_call():
 
 @pytest.mark.parametrize("stage", ["Reading", "advise", "describe", "rewrite"])
 def test_a_stage_that_fails_leaves_every_edge_as_it_was(stage, monkeypatch):
-    before, run, read = {}, getattr(planning, stage), whole_step.find_step
+    owner = recomputing if stage == "rewrite" else planning
+    before, run, read = {}, getattr(owner, stage), whole_step.find_step
 
     def failing(*args):
         run(*args)
@@ -63,7 +66,7 @@ def test_a_stage_that_fails_leaves_every_edge_as_it_was(stage, monkeypatch):
         return read(call)
 
     monkeypatch.setattr(whole_step, "find_step", noting_edges)
-    monkeypatch.setattr(planning, stage, failing)
+    monkeypatch.setattr(owner, stage, failing)
     previous = msg.last_plan()
     with tf.Graph().as_default() as graph, pytest.raises(KeyboardInterrupt):
         ws = v1_weights()
@@ -93,5 +96,5 @@ def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(calls_of
         return gradients(loss_of(y), w)
 
     check(step, function={"jit_compile": True})
-    choice = described[-1][2]
-    assert choice.change.openings and choice.offer.problem.is_serial
+    choice = described[-1][1]
+    assert choice.change.part(Opened) and choice.offer.problem.is_serial

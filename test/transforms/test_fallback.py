@@ -8,10 +8,11 @@ from nested_programs import WIDTH, step_of
 from support import assert_same, chain, check, data, loss_of, session_step, v1_weights, weights
 
 import memory_saving_gradients as msg
-from memory_saving_gradients._pipeline import choice, planning, whole_step
+from memory_saving_gradients._pipeline import planning, whole_step
 from memory_saving_gradients._transforms import calls, inline
-from memory_saving_gradients._transforms.chunks import build
+from memory_saving_gradients._transforms.chunks import build, entry
 from memory_saving_gradients._transforms.loops import backward, forward, hook, offers
+from memory_saving_gradients._transforms.recompute import entry as recomputing
 from memory_saving_gradients._transforms.regions import backward as region_backward
 from memory_saving_gradients._transforms.regions import running
 
@@ -42,10 +43,10 @@ def logits_step(gradients, x, ws, table):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (choice, "Chunking"),
+        (entry, "Chunking"),
         (build.Built, "add"),
         (build.Built, "stand_in"),
-        (planning, "check_order"),
+        (entry, "check_order"),
     ],
 )
 def test_without_chunks_or_loops_a_step_still_recomputes(broken, owner, name):
@@ -61,7 +62,7 @@ def test_without_chunks_or_loops_a_step_still_recomputes(broken, owner, name):
         (whole_step, "find_step"),
         (whole_step, "infer_shapes"),
         (planning, "Reading"),
-        (planning, "rewrite"),
+        (recomputing, "rewrite"),
     ],
 )
 def test_with_no_plan_the_plain_step_runs_and_no_limit_refuses_it(broken, owner, name):

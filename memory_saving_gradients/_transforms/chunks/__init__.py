@@ -1,4 +1,4 @@
-"""Runs ops a chunk at a time, in a loop.
+"""Runs ops a chunk at a time, in a loop. `entry` is the pass.
 
 - Find: `offers` and `tile_offers` pick `candidates` and `cuts` from a `survey`. `regions` follows
   their `axes`, at the planned `sizes`, into loops.

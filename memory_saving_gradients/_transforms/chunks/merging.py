@@ -1,6 +1,6 @@
 """The step as it will be once its loops over chunks are built, worked out with no edit."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +19,11 @@ from .regions import Loop, Regions, untransposed
 
 @dataclass(frozen=True)
 class Chunked:
+    """The part of a change that puts ops into loops."""
+
     regions: Regions
     ops: Sequence[Merged]
     """One for each loop."""
-    swaps: Mapping[Key, tf.Tensor]
-    """The tensors to replace first."""
 
 
 def merged(loop: Loop, chunks: Chunks, seconds: float) -> Merged:

@@ -10,20 +10,18 @@ import tensorflow as tf
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.constants import folded_ops
-from ..._analysis.extract import Extraction, Reading
+from ..._analysis.extract import Extraction
 from ..._ops import traits
 from ..._planner.menu import Candidate, Item, Lead, Offer
 from ..._planner.simulator import simulate
 from ..._report import progress
 from ..._report.units import format_bytes
-from ..._tensorflow import functions, runtime
-from ..change import Change
-from ..edits import Edits
 from ..patterns.stage import FOR_ANY_PLAN, respelled
+from ..protocol import Change, Context, Offers
 from .axes import Axis, Rules
 from .candidates import find_masks, with_masks
 from .regions import LONG_ENOUGH, Refusals, Regions, find_regions, spread
-from .survey import Priced, Survey, WithLoops, unpriced_seconds
+from .survey import Priced, Survey, unpriced_seconds
 from .tile_offers import TileOffers
 
 # A tensor is a candidate if this many of it would make up the peak.
@@ -43,23 +41,6 @@ _MOST_TRIES = 4
 _HELD_AT_ONCE = 3
 
 
-def why_off(reading: Reading) -> str | None:
-    options, selection, step = reading.options, reading.selection, reading.step
-    if options.chunking is False:
-        return "chunking=False"
-    if options.chunking is None and runtime.is_deterministic():
-        return "op determinism is on, and chunks add up in another order. Pass chunking=True"
-    if selection.strategy == "speed":
-        return 'checkpoints="speed" recomputes no product'
-    if not (options.has_limit or selection.is_automatic):
-        return "checkpoints are given, with no limit"
-    if step.shadows.calls:
-        return "the step calls another tf.function. Call its Python function instead"
-    if not (functions.is_finished(step.graph) or functions.will_finish(step.graph)):
-        return "a Session may fetch or feed any tensor"
-    return None
-
-
 def least_bytes(extraction: Extraction) -> int:
     """A smaller tensor has not two chunks that keep the device busy."""
     return 2 * extraction.step.target._replace(device=extraction.devices[0]).rates.least_chunk
@@ -74,25 +55,19 @@ def _rows(regions: Regions | None) -> dict[tf.Operation, int]:
 
 
 class Chunking:
-    def __init__(
-        self,
-        reading: Reading,
-        start: Offer[Change],
-        with_loops: WithLoops,
-        taken: Container[tf.Operation],
-        edits: Edits,
-    ) -> None:
-        """`start` is the rule's offer without chunks. The `taken` ops are in another plan's loops.
+    """Searches one step for sets of tensors to chunk, and keeps what it has found."""
 
-        The offers may rest on `edits`, which are to be taken back if none is chosen.
-        """
-        self._given, self._start, self._with_loops, self._taken = reading, start, with_loops, taken
+    def __init__(self, context: Context, before: Offers, taken: Container[tf.Operation]) -> None:
+        """The `taken` ops are in another step's loops."""
+        reading, self._edits = context.reading, context.edits
+        self._given, self._start, self._variants = reading, before.start, before.variants
+        self._taken = taken
         self._least = least_bytes(reading.plain)
         self._unpriced = unpriced_seconds(reading.plain)
         self._found: dict[int | None, Priced] = {}
         """By the least bytes of a candidate, or None for the batch."""
         self.refusals: Refusals = {}
-        self._edits, self._tiled = edits, list[Priced]()
+        self._tiled: list[Priced] = []
 
     def lead(self) -> Lead:
         return Lead(self._unpriced, 0, self._items)
@@ -114,7 +89,7 @@ class Chunking:
         for _ in range(_MOST_TRIES):
             # If the smallest did not help, it may have joined what should stay apart.
             least = next((n for n in self._classes if n * _FEW >= best.peak and n not in tried), 0)
-            if not least or (tried and least > min(tried) and best.offer.change.chunked):
+            if not least or (tried and least > min(tried) and best.offer.problem.chunks):
                 break
             tried.append(least)
             best = better(self._find(least))
@@ -142,10 +117,8 @@ class Chunking:
         """The step with only the patterns' swaps, if there are any."""
         if (reading := self.survey.reading) is self._given:
             return Priced(math.inf, tuple)
-        offer = Offer(
-            reading.plain.problem, 0, Change(reading.plain, is_respelled=True), self._unpriced
-        )
-        return Priced(self._unpriced, cache(partial(self._with_loops, offer)))
+        offer = Offer(reading.plain.problem, 0, Change(reading.plain, swaps={}), self._unpriced)
+        return Priced(self._unpriced, cache(partial(self._variants, offer)))
 
     def _further(self, last: int | None, before: float) -> Iterator[Item]:
         floor = (self._offers(last) if last else ()) or [self._start]
@@ -204,7 +177,7 @@ class Chunking:
     @cached_property
     def survey(self) -> Survey:
         reading = respelled(self._given, FOR_ANY_PLAN, self._least, self._edits)
-        return Survey(reading, self._with_loops, self._taken, self.refusals)
+        return Survey(reading, self._variants, self._taken, self.refusals)
 
     @cached_property
     def _tiling(self) -> TileOffers:

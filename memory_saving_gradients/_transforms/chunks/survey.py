@@ -19,8 +19,8 @@ from ..._planner.menu import Offer
 from ..._planner.problem import Chunks
 from ..._report import progress
 from ..._tensorflow import functions, graphs
-from ..change import Change
 from ..edits import Edits
+from ..protocol import Change
 from .axes import Rules
 from .candidates import like_weights
 from .merging import Chunked, merged, merged_step
@@ -30,9 +30,6 @@ from .sizing import is_view, measure
 
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
-
-# An offer with each choice of open loops that goes with chunks. The last is the rule's.
-WithLoops = Callable[[Offer[Change]], Sequence[Offer[Change]]]
 
 
 class Priced(NamedTuple):
@@ -48,7 +45,8 @@ def unpriced_seconds(plain: Extraction) -> float:
 @dataclass
 class Survey:
     reading: Reading
-    with_loops: WithLoops
+    variants: Callable[[Offer[Change]], Sequence[Offer[Change]]]
+    """As `Offers.variants`."""
     taken: Container[tf.Operation]
     """The ops that are in another plan's loops."""
     refusals: Refusals
@@ -85,12 +83,12 @@ class Survey:
             works = (work for _, work in measures)
             with self.swapped():
                 ops = [*map(merged, regions.loops, tries[at], works)]
-                chunked = Chunked(regions, ops, self.swaps)
+                chunked = Chunked(regions, ops)
                 extraction = self.reading.extract(
                     merged_step(self.reading.step, chunked, self.needed)
                 )
                 seconds = extra + unpriced_seconds(self.reading.plain)
-                return self.with_loops(Change(extraction, chunked).offer(seconds))
+                return self.variants(Change(extraction, (chunked,), self.swaps).offer(seconds))
 
         return Priced(extra, offers)
 

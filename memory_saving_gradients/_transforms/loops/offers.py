@@ -4,15 +4,16 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from ..._analysis import contents, effects, recomputable
 from ..._analysis.buffers import key
-from ..._analysis.extract import Reading
+from ..._analysis.extract import Extraction
 from ..._analysis.shapes import Shapes
-from ..._analysis.step import GradientCall, Step, find_step
+from ..._analysis.step import GradientCall, find_step
 from ..._analysis.trips import most_trips
 from ..._ops import traits
 from ..._options import Budget, Options
@@ -20,8 +21,8 @@ from ..._planner.menu import Item, Lead, Offer
 from ..._planner.problem import Recompute
 from ..._tensorflow import loops
 from ...policies import _ask
-from ..change import Change
 from ..fallback import surviving
+from ..protocol import Change, Context
 from .backward import open_pair
 from .openings import Opening, each_step, leanest
 from .pairs import IsKept, pairs_in
@@ -37,9 +38,6 @@ _GOOD_MARGIN = 0.25
 _SHARES = (0.6, 0.35, 1.0)
 # Of many loops and conditionals, only so many counts are offered.
 _MOST_COUNTS = 9
-
-# Plans and rewrites a step, and returns its peak. It may open what the step holds.
-PlanStep = Callable[[Step, Shapes, Options], int]
 
 
 def keeping(options: Options) -> IsKept:
@@ -58,10 +56,19 @@ def keeping(options: Options) -> IsKept:
     return is_kept
 
 
+class Opened(NamedTuple):
+    """The part of a change that opens loops and conditionals."""
+
+    openings: Sequence[Opening]
+    carry_out: Callable[[], None]
+
+
 class Openings:
-    def __init__(self, reading: Reading, plan: PlanStep, is_off: bool) -> None:
-        step, options = reading.step, reading.options
-        self._shapes, self._plan = reading.shapes, plan
+    """The loops and conditionals of one step that are worth opening, and offers to open some."""
+
+    def __init__(self, context: Context) -> None:
+        step, options = context.reading.step, context.reading.options
+        self._shapes, self._plan = context.reading.shapes, context.plan_body
         self._inner = Options(
             "speed" if options.checkpoints == "speed" else "memory", chunking=False
         )
@@ -69,7 +76,7 @@ class Openings:
         is_body = step.graph.building_function and step.graph.is_control_flow_graph
         pairs = [
             pair
-            for pair in pairs_in([] if is_off else step.backward, keeping(options))
+            for pair in pairs_in([] if context.is_simple else step.backward, keeping(options))
             if pair.forward in self._shapes
             and not (is_body and effects.is_stateful(pair.gradient.type))
         ]
@@ -78,13 +85,25 @@ class Openings:
         self.all.sort(key=lambda o: (not self._is_unbounded(o), o.seconds / o.saved))
         self.unbounded = list(filter(self._is_unbounded, self.all))
         """A loop whose length is not known could break any limit in bytes."""
-        self._plain = Change(reading.plain).offer(0)
+        self._plain = context.plain.offer
         self._offers: dict[tuple[int, ...], Offer[Change]] = {(): self._plain}
 
     def offer(self, chosen: Sequence[Opening]) -> Offer[Change]:
         if (name := tuple(map(id, chosen))) not in self._offers:
-            self._offers[name] = opened(self._plain, chosen)
+            self._offers[name] = self.opened(self._plain, chosen)
         return self._offers[name]
+
+    def opened(self, offer: Offer[Change], chosen: Sequence[Opening]) -> Offer[Change]:
+        """The offer, with the `chosen` openings too."""
+        if not chosen:
+            return offer
+        extraction, more = (
+            _with_open(offer.change.extraction, chosen),
+            sum(o.seconds for o in chosen),
+        )
+        parts = (*offer.change.parts, Opened(chosen, partial(self._carry_out, chosen)))
+        change = replace(offer.change, extraction=extraction, parts=parts)
+        return Offer(extraction.problem, offer.seconds + more, change, offer.least_rank + more)
 
     def with_marks(self) -> list[Opening]:
         return self._with_plans(list(filter(_has_marks, self.all)), _SHARES[-1], 0)
@@ -161,7 +180,7 @@ class Openings:
 
         return plan
 
-    def carry_out(self, chosen: Sequence[Opening]) -> None:
+    def _carry_out(self, chosen: Sequence[Opening]) -> None:
         for opening in chosen:
             if not pairs_in([opening.pair.gradient], opening.pair.is_kept):
                 logger.warning(
@@ -179,11 +198,8 @@ def _has_marks(opening: Opening) -> bool:
     return any(contents.marked_ops(replay.body) for replay in opening.replays)
 
 
-def opened(offer: Offer[Change], chosen: Sequence[Opening]) -> Offer[Change]:
-    """The same offer, with these open too."""
-    if not chosen:
-        return offer
-    extraction = offer.change.extraction
+def _with_open(extraction: Extraction, chosen: Sequence[Opening]) -> Extraction:
+    """The step as the planner sees it once these are open."""
     problem, hidden = extraction.problem, dict(extraction.hidden)
     ops, overhead, pinned = list(problem.ops), list(problem.overhead), set(problem.pinned)
     sizes = list(problem.sizes)
@@ -211,7 +227,4 @@ def opened(offer: Offer[Change], chosen: Sequence[Opening]) -> Offer[Change]:
         pinned=frozenset(pinned),
         overhead=tuple(overhead),
     )
-    extraction = replace(extraction, problem=problem, hidden=hidden)
-    change = replace(offer.change, extraction=extraction, openings=chosen)
-    more = sum(opening.seconds for opening in chosen)
-    return Offer(problem, offer.seconds + more, change, offer.least_rank + more)
+    return replace(extraction, problem=problem, hidden=hidden)
