@@ -84,7 +84,7 @@ class Options:
 
     @property
     def stretch(self) -> float | None:
-        """As XLA's compiler or a measured step has shown it to be."""
+        """The factor on the estimates that XLA's compiler or a measured step has shown, if any."""
         known = self.checked or self.owner
         return known.stretch if known else None
 

@@ -28,7 +28,7 @@ from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._target import Target
 from memory_saving_gradients._tensorflow import formulas, functions, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
-from memory_saving_gradients._transforms.chunks import entry, offers, regions, tile_offers
+from memory_saving_gradients._transforms.chunks import entry, grouping, offers, tile_offers
 from memory_saving_gradients._transforms.chunks.axes import Axis
 from memory_saving_gradients._transforms.chunks.cuts import Cuts
 from memory_saving_gradients._transforms.patterns.stage import FOR_ANY_PLAN, respelled
@@ -280,10 +280,10 @@ def forced_chunks(rows, dim=0, tiles=None):
         with own.swapped():
             (seed,) = next(op for op in own.ops if op.name in ("x", "xs_0")).outputs
             rules, sizes = own.rules.with_windows() if tiles else own.rules, own.rules.sizes
-            axes = regions.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), rules, None)
+            axes = grouping.spread(seed, Axis(dim, sizes.of(seed)[dim], sizes.one), rules, None)
             large = [t for t in own.tensors if (t.op, t.value_index) in axes]
             cuts = tiles and Cuts(own.reading.step, axes, rules).every(tiles, axes, bool(rows % 2))
-            found = regions.find_regions(own.ops, own.needed, large, rules, {}, axes, cuts)
+            found = grouping.group_into_loops(own.ops, own.needed, large, rules, {}, axes, cuts)
             priced = own.priced(found, 0)
         if not found:
             return self.plain
@@ -297,7 +297,7 @@ def forced_chunks(rows, dim=0, tiles=None):
         mock.patch.object(entry, "least_bytes", lambda _: 0),
         mock.patch.object(advice, "_slowness", lambda *_: ""),
         mock.patch.object(Chunks, "scratch", lambda *_: 0),
-        mock.patch.object(regions, "_LEAST_GAIN", 0),
+        mock.patch.object(grouping, "_LEAST_GAIN", 0),
         mock.patch.object(entry, "warn_when_unchunked", note_whole_runs),
     ):
         yield whole_runs

@@ -19,9 +19,6 @@ UNREAD = "_memory_saving_unread"
 # On an op in a nested function that was opened before the planner could see it.
 EARLY = "_memory_saving_early"
 
-# An iteration's own temporaries, in its largest tensors: an operand, a result and a gradient.
-_AT_ONCE = 3
-
 
 def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes, as_stock: bool = False) -> int:
     """What keeping these tensors of a body costs, with the lists of the loops that make any."""
@@ -32,7 +29,7 @@ def distinct_bytes(tensors: Iterable[tf.Tensor], shapes: Shapes, as_stock: bool 
 
 
 def as_made(op: tf.Operation, body: tf.Graph, tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    """With each carry as the result of the iteration before, which is the same buffer."""
+    """A body's tensors, with each carry as the result of the iteration before: the same buffer."""
     carries = zip(body.inputs, body.outputs, strict=True) if op.type in traits.LOOPS else ()
     results = {carry.op: result for carry, result in carries if effects.is_data(carry.dtype)}
     return [results.get(effects.viewed(tensor).op, tensor) for tensor in tensors]
@@ -72,21 +69,8 @@ def spared_early(op: tf.Operation, shapes: Shapes) -> int:
     return trips(op, shapes) * max(sizes, default=0)
 
 
-def running_bytes(op: tf.Operation, shapes: Shapes) -> int:
-    """What a loop or a branch holds only while it runs."""
-    sizes = [0]
-    for body in bodies_of(op):
-        inner, ops = shapes.inside(op, body), body.get_operations()
-        made = [t for o in ops if o.type not in traits.SOURCES for t in o.outputs]
-        nested = [o for o in ops if o.type in traits.LOOPS | traits.BRANCHES]
-        sizes.append(
-            _AT_ONCE * max(map(inner.bytes, made), default=0)
-            + sum(hidden_bytes(o, inner) for o in nested if not _is_stored(o))
-        )
-    return max(sizes)
-
-
-def _is_stored(op: tf.Operation) -> bool:
+def is_stored(op: tf.Operation) -> bool:
+    """Whether the body round it keeps one of its outputs for a gradient."""
     readers = (reader for tensor in op.outputs for reader in tensor.consumers())
     return any(
         reader.type in traits.STORES and not graphs.has_attribute(reader, UNREAD)

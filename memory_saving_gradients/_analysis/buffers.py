@@ -25,6 +25,14 @@ def key(tensor: tf.Tensor) -> Key:
     return tensor.op, tensor.value_index
 
 
+def is_view(op: tf.Operation, shapes: Shapes) -> bool:
+    """Whether the op's output shares its first input's buffer, at these shapes."""
+    if op.type in traits.MAYBE_VIEWS:
+        return shapes.elements(op.inputs[0]) == shapes.elements(op.outputs[0])
+    rule = record_of(op).is_view
+    return rule(op, shapes) if rule else op.type in traits.VIEWS
+
+
 class Buffers:
     def __init__(self, step: Step, shapes: Shapes, fusion: Fusion | None) -> None:
         """What XLA fuses into its readers counts as a view of what it is made from."""
@@ -39,7 +47,7 @@ class Buffers:
         entries = (tensor for op in ops if isinstance(op, Merged) for tensor in op.inputs)
         stored = {effects.viewed(tensor).op for tensor in entries}
         for op in ops:
-            if self._is_view(op):
+            if is_view(op, shapes) and effects.is_orderable(op):
                 self._bases[op] = self.base(op.inputs[0])
             elif (
                 fusion and op not in stored and (source := fusion.source(op, self.base)) is not None
@@ -62,7 +70,7 @@ class Buffers:
         return self._bases.get(tensor.op, self.passed.get(key(tensor), tensor))
 
     def swapped(self, swap: Callable[[tf.Tensor], tf.Tensor]) -> "Buffers":
-        """The same, with other owners."""
+        """A copy in which `swap` has replaced each buffer's owner."""
         other = copy.copy(self)
         other._bases = {op: swap(base) for op, base in self._bases.items()}  # noqa: SLF001
         other.passed = {place: swap(base) for place, base in self.passed.items()}
@@ -74,14 +82,6 @@ class Buffers:
     def is_mutable(self, tensor: tf.Tensor) -> bool:
         """Whether it is a reference variable's own memory, which an update overwrites."""
         return graphs.is_reference(self.base(tensor).dtype)
-
-    def _is_view(self, op: tf.Operation) -> bool:
-        if op.type in traits.MAYBE_VIEWS:
-            same = self._shapes.elements(op.inputs[0]) == self._shapes.elements(op.outputs[0])
-        else:
-            rule = record_of(op).is_view
-            same = rule(op, self._shapes) if rule else op.type in traits.VIEWS
-        return same and effects.is_orderable(op)
 
     def _allocated(self, tensor: tf.Tensor) -> int:
         op = tensor.op

@@ -22,7 +22,7 @@ def passed_on(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def bodies_of(op: tf.Operation) -> list[tf.Graph]:
-    """For reading only: other ops may share them."""
+    """A loop's body, a conditional's branches or a call's function. Other ops may share them."""
     names = [op.get_attr("body").name] if op.type in traits.LOOPS else callees(op)
     return [functions.function_graph(op.graph, name) for name in names]
 

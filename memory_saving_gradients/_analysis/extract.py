@@ -71,7 +71,7 @@ class Extraction:
     def built(
         self, calls: Mapping[Merged, tf.Operation], results: Mapping[Key, tf.Tensor]
     ) -> "Extraction":
-        """The same problem, on a graph whose loops over chunks now exist."""
+        """This extraction, for a graph whose loops over chunks now exist."""
 
         def swap(tensor: tf.Tensor) -> tf.Tensor:
             return results.get(key(tensor), tensor)
@@ -126,7 +126,7 @@ class Reading:
         self.guesses = find_guesses(step, shapes, self._hidden)
 
     def extract(self, step: Step) -> Extraction:
-        """Of the step itself, or of one in which some of its ops are merged."""
+        """The planner's problem for the step, or for one in which some of its ops are merged."""
         buffers, numbers = Buffers(step, self.shapes, self._fusion), dict[Key, int]()
         for (op, index), size in buffers.sizes.items():
             demanded = self.verdicts.get(op) is CheckpointPolicy.MUST_RECOMPUTE
@@ -203,8 +203,6 @@ class Reading:
         scratch += self._layouts.transposed_bytes(op)
         spared = self._fusion.spared_seconds(op) if self._fusion else 0
         return Op(
-            (),
-            (),
             cost=max(bodies.seconds(op, self.shapes, self._target) - spared, 0),
             recompute=self._recompute(op, verdict) if is_forward else Recompute.NEVER,
             reluctance=_RELUCTANCE.get(verdict, 1.0) if verdict else 1.0,
@@ -226,8 +224,6 @@ class Reading:
         is_wanted = any(tensor.op not in self._rest for tensor in op.outputs)
         is_saved = any(self._policy_saves(self.verdicts.get(member)) for member in op.members)
         return Op(
-            (),
-            (),
             cost=op.seconds,
             scratch=op.chunks.scratch(op.chunks.rows),
             device=self._device(op),

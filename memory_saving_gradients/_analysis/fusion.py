@@ -40,7 +40,7 @@ class Fusion:
         return self._target.on(op).rates.seconds(1, 2 * self._shapes.bytes(op.outputs[0]))
 
     def _readers(self, op: tf.Operation) -> set[tf.Operation]:
-        """None unless it can be fused into them all."""
+        """The ops that XLA fuses this one into: all its readers, or none."""
         if op.type not in _PRODUCERS or op in self._stored or recomputable.obstacle(op):
             return set()
         readers, views = set(), [op]

@@ -34,7 +34,7 @@ class Guesses:
 
 
 def find_guesses(step: Step, shapes: Shapes, hidden: Mapping[tf.Operation, int]) -> Guesses:
-    """Only the forward pass is looked at, since a gradient has the size of what it belongs to."""
+    """What the forward pass's sizes rest on. A gradient has the size of what it belongs to."""
     own = [op for op in step.forward if op not in step.early]
     large = set(own) - shape_arithmetic(own) if shapes.guessed or shapes.assumed else set()
     names = {tensor.name for op in large if op.type in traits.FED for tensor in op.outputs}

@@ -41,7 +41,7 @@ def kind_obstacle(
 
 
 def plan_obstacle(op: tf.Operation, inside: frozenset[str], is_early: bool) -> str | None:
-    """The same for the planner, which copies a call whole, with the op types `inside` it."""
+    """Why the planner may not copy an op, if so. A call goes whole, with the types `inside` it."""
     if inside & traits.HIDDEN_EFFECTS:
         return STATEFUL
     reason = obstacle(op)
@@ -63,7 +63,7 @@ def may_replay(op: tf.Operation, inside: frozenset[str]) -> bool:
 
 
 def masks_of_draws(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    """Each is smaller than the stateful draw that it would be recomputed from."""
+    """The boolean masks made from stateful draws. Each is smaller to keep than its draw."""
     return {op for op in _noise(ops) if [t.dtype for t in op.outputs] == [tf.bool]}
 
 

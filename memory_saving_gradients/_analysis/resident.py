@@ -31,7 +31,7 @@ class Resident:
 
 
 def resident(step: Step, shapes: Shapes, options: Options) -> dict[str, Resident]:
-    """By device. Counts handles and not reads, which a lookup lacks and a loop hides."""
+    """What each device holds already. Counts handles, since lookups and loops show no reads."""
     graph, calls = step.graph, set(step.shadows.calls.values())
     read = ancestry([*step.losses, *(tensor for call in calls for tensor in call.inputs)], False)
     captures = graph.captures if graph.building_function else ()

@@ -4,12 +4,17 @@ import tensorflow as tf
 
 from .._ops import record_of, traits
 from .._ops.common.record import Scratch
+from .._planner.body import Body
+from .._planner.problem import Op
 from .._target import Target
 from .._tensorflow import cards, graphs
 from .._tensorflow.loops import written_handles
-from .bodies import running_bytes
+from .bodies import hidden_bytes, is_stored
+from .buffers import is_view, key
 from .contents import bodies_of, is_invariant
+from .effects import viewed
 from .shapes import Shapes
+from .step import parents_first, walk_back
 
 # Updates that run side by side in a conditional, each with temporaries of its weight's size.
 _UPDATES_AT_ONCE = 4
@@ -38,11 +43,7 @@ def scratch_bytes(
 
 
 def _running(op: tf.Operation, shapes: Shapes, target: Target) -> int:
-    """A body's own tensors, and the scratch space of its hungriest kernel."""
-    inner = [(body, shapes.inside(op, body)) for body in bodies_of(op)]
-    plain = target._replace(is_compiled=False)
-    ops = ((o, sizes) for body, sizes in inner for o in body.get_operations())
-    size = running_bytes(op, shapes) + max((scratch_bytes(*o, plain).size for o in ops), default=0)
+    size = running_bytes(op, shapes, target)
     if op.type in traits.BRANCHES:
         written = map(graphs.bytes_behind, written_handles(op))
         return max(_UPDATES_AT_ONCE * max(written, default=0), size)
@@ -50,5 +51,34 @@ def _running(op: tf.Operation, shapes: Shapes, target: Target) -> int:
     return size + sum(
         shapes.bytes(tensor.op.inputs[0])
         for index, tensor in enumerate(op.inputs)
-        if tensor.op.type == "TensorListFromTensor" and not is_invariant(inner[0][0], index)
+        if tensor.op.type == "TensorListFromTensor" and not is_invariant(bodies_of(op)[0], index)
     )
+
+
+def running_bytes(op: tf.Operation, shapes: Shapes, target: Target) -> int:
+    """What one iteration of a loop holds, or the fullest branch, beside the op's own tensors."""
+    return max(_peak(op, body, shapes.inside(op, body), target) for body in bodies_of(op))
+
+
+def _peak(op: tf.Operation, graph: tf.Graph, shapes: Shapes, target: Target) -> int:
+    is_loop, body = op.type in traits.LOOPS, Body(target.is_compiled)
+    carries = (t for at, t in enumerate(graph.inputs) if is_loop and not is_invariant(graph, at))
+    body.add((), {key(tensor): shapes.bytes(tensor) for tensor in carries}, Op())
+    results, hidden = {key(viewed(tensor)) for tensor in graph.outputs}, 0
+    live = walk_back([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
+    for inner in parents_first(graph.get_operations(), live):
+        if inner.type in traits.SOURCES | traits.SHAPES:
+            continue
+        if is_view(inner, shapes):
+            body.view(key(inner.outputs[0]), key(inner.inputs[0]))
+            continue
+        if inner.type in traits.LOOPS | traits.BRANCHES and not is_stored(inner):
+            hidden += hidden_bytes(inner, shapes)
+        # What is fetched for a gradient is counted as kept, and a result as the op's output.
+        own = [
+            t for t in inner.outputs if key(t) not in results and inner.type not in traits.FETCHES
+        ]
+        scratch = scratch_bytes(inner, shapes, target._replace(is_compiled=False)).size
+        like = Op(scratch=scratch, in_place=inner.type in traits.IN_PLACE, is_queued=target.is_gpu)
+        body.add(map(key, inner.inputs), {key(t): shapes.bytes(t) for t in own}, like)
+    return body.peak() + hidden

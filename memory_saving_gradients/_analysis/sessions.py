@@ -32,7 +32,7 @@ class _Flow(Generic[T]):
 
 
 def waited_for(op: tf.Operation) -> list[tf.Operation]:
-    """Its parents, without cycles: what a v1 loop's back edges bring, its exits wait for."""
+    """An op's parents, without cycles: what a v1 loop's back edges bring, its exits wait for."""
     found = [p for p in _parents(op) if p.type not in traits.V1_BACK_EDGES]
     if op.type not in traits.V1_EXITS:
         return found

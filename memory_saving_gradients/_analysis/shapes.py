@@ -62,7 +62,7 @@ def _keyed_inputs(graph: tf.Graph) -> dict[Any, tf.Tensor]:
 
 
 def ops_of(step: Step) -> list[tf.Operation]:
-    """With those of earlier phases, each after its inputs."""
+    """The step's ops and those of earlier phases, each after its inputs."""
     done = step.surroundings.done if step.surroundings else ()
     earlier = inputs_first(sorted(done, key=graphs.creation_index), lambda t: t.op in done)
     return [*earlier, *step.forward, *step.backward]
@@ -151,7 +151,7 @@ class Shapes:
         return Shapes(ops, hints, self._batch)
 
     def inside(self, op: tf.Operation, body: tf.Graph) -> "Shapes":
-        """Those of a loop's body, a branch or a called function."""
+        """The shapes in a loop's body, a branch or a called function."""
         if (op, body) not in self._inner:
             outer = op.inputs[1:] if op.type in traits.BRANCHES else op.inputs
             hints = {
@@ -183,7 +183,7 @@ class Shapes:
         return real, shapes
 
     def opaque_ops(self, ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, "Shapes"]]:
-        """The same for loops, branches and calls. One comes as often as its function is called."""
+        """The loops, branches and calls at any depth, with their shapes, once for each call."""
         for op in ops:
             if (real := self._shadows.stand_ins.get(op, op)).type in traits.OPAQUE:
                 yield real, self if real is op else self.real_tensor(op.inputs[0])[1]
@@ -207,7 +207,7 @@ class Shapes:
         return shapes[tensor.value_index] if shapes else ()
 
     def value(self, tensor: tf.Tensor) -> Any:
-        """Of a tensor that follows from constants and the shapes, or else None."""
+        """A tensor's value if it follows from constants and the shapes, or else None."""
         value = tf.get_static_value(tensor)
         if value is None and tensor.op in self._twins:
             value = graphs.evaluate(self._twin(tensor))
@@ -274,7 +274,7 @@ class Shapes:
         return shape
 
     def _largest(self, tensor: tf.Tensor, partial: tf.TensorShape) -> Shape | None:
-        """Of a size that depends on the data, or that comes out of a branch or a call."""
+        """The largest shape of a tensor that depends on the data, a branch or a call."""
         op = tensor.op
         if op.type not in traits.BRANCHES | traits.CALLS:
             bound = record_of(op).bound
@@ -287,8 +287,8 @@ class Shapes:
         if not all(side.is_hinted(name) for side, _ in sides for name in side.assumed):
             return None
         shapes = {side.of(outputs[tensor.value_index]) for side, outputs in sides}
-        is_doubted = any(side.doubted for side, _ in sides)
-        self.doubted += [tensor] * is_doubted
+        if is_doubted := any(side.doubted for side, _ in sides):
+            self.doubted.append(tensor)
         if len(shapes) > 1 or any(side.guessed for side, _ in sides):
             self.guessed.add(op)
             self.bounded.update([] if is_doubted else [op])
@@ -339,8 +339,8 @@ class Shapes:
         if op.type in traits.LOOPS:
             if partial.is_compatible_with(start := self.of(op.inputs[tensor.value_index])):
                 (body,) = contents.bodies_of(op)
-                is_growing = self.inside(op, body).of(body.outputs[tensor.value_index]) > start
-                self.doubted += [tensor] * is_growing
+                if self.inside(op, body).of(body.outputs[tensor.value_index]) > start:
+                    self.doubted.append(tensor)
                 return start
         elif op.type == "TensorListStack" and partial.rank:
             items = op.inputs[0]

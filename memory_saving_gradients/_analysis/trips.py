@@ -23,8 +23,8 @@ _ORDERS: dict[object, tuple[bool, bool]] = {
 
 
 def most_trips(loop: tf.Operation, shapes: Shapes) -> int | None:
-    """None where that depends on the data."""
-    count = _Loop(loop, shapes).most()
+    """The most iterations that a loop can take, or None if that depends on the data."""
+    count = _TripBounds(loop, shapes).most()
     return None if count == math.inf else int(count)
 
 
@@ -49,7 +49,7 @@ def note_replayed(op: tf.Operation, shapes: Shapes) -> None:
             note_replayed(inner, shapes.inside(op, body))
 
 
-class _Loop:
+class _TripBounds:
     def __init__(self, loop: tf.Operation, shapes: Shapes) -> None:
         self._loop, self._shapes = loop, shapes
         self._condition = functions.function_graph(loop.graph, loop.get_attr("cond").name)
@@ -64,7 +64,7 @@ class _Loop:
         return self._while_true(self._condition.outputs[0])
 
     def _while_true(self, flag: tf.Tensor) -> float:
-        """From which iteration on the flag is sure to be false."""
+        """The first iteration from which the flag is sure to be false."""
         op = passed_on(flag).op
         if op.type in ("LogicalAnd", "LogicalOr"):
             return (min if op.type == "LogicalAnd" else max)(map(self._while_true, op.inputs))

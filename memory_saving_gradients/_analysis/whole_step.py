@@ -51,7 +51,7 @@ def groups(calls: Sequence[GradientCall]) -> list[list[GradientCall]] | None:
 
 
 def phases(grouped: Sequence[Sequence[GradientCall]]) -> list[Phase]:
-    """Each op runs in the first phase that it can."""
+    """One phase for each group of calls. An op runs in the first phase that it can."""
     graph = grouped[0][0].graph
     live = live_ops(graph)
     needs = [

@@ -18,7 +18,7 @@ logger = logging.getLogger("memory_saving_gradients")
 
 class InnerUse:
     def __init__(self, undo: contextlib.ExitStack, model: Any) -> None:
-        """Its layers are watched too, since a model is often built on another's outputs."""
+        """Watches a model and its layers, since a model is often built on another's outputs."""
         self._name, self._is_said = model.name, False
         for layer in keras_classes.sublayers(model):
             if layer is model or keras_classes.has_own_weights(layer):

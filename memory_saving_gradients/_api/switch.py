@@ -31,7 +31,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def everywhere(source: Source) -> Iterator[None]:
-    """On in all threads. The newest source still on wins, whatever order the others end in."""
+    """Turns the rewrite on in all threads. Of the sources that are still on, the newest wins."""
     with _hooks:
         _everywhere.append(source)
         try:
@@ -51,7 +51,7 @@ def in_this_thread(source: Source) -> Iterator[None]:
 
 
 def current_options() -> Options:
-    """Those of the newest patch."""
+    """The options of the newest patch."""
     return _everywhere[-1]()
 
 

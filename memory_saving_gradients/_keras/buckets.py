@@ -26,12 +26,12 @@ _GROWTH, _LEAST_GROWTH = 1.5, 1.1
 _MOST_BUCKETS = 12
 
 # By a tensor's position in the flattened batch, and its rank.
-Sizes = dict[tuple[int, int], Shape]
+FedShapes = dict[tuple[int, int], Shape]
 
 
-def sizes_of(batches: Iterable[Any]) -> Sizes:
+def sizes_of(batches: Iterable[Any]) -> FedShapes:
     """The largest of each axis."""
-    sizes: Sizes = {}
+    sizes: FedShapes = {}
     for batch in batches:
         for position, part in enumerate(leaves(batch)):
             is_array = isinstance(part, tf.Tensor | tf.TensorSpec | np.ndarray)
@@ -40,18 +40,18 @@ def sizes_of(batches: Iterable[Any]) -> Sizes:
     return sizes
 
 
-def volume(sizes: Sizes) -> int:
+def volume(sizes: FedShapes) -> int:
     return sum(map(math.prod, sizes.values()))
 
 
-def _joined(old: Sizes, new: Sizes, growth: float = 1) -> Sizes:
+def _joined(old: FedShapes, new: FedShapes, growth: float = 1) -> FedShapes:
     def grown(was: int, size: int) -> int:
         return was if size <= was else max(size, math.ceil(was * growth))
 
     return old | {p: tuple(map(grown, old.get(p, shape), shape)) for p, shape in new.items()}
 
 
-def _with_hints(sizes: Sizes, hinted: Sizes) -> Sizes:
+def _with_hints(sizes: FedShapes, hinted: FedShapes) -> FedShapes:
     """`sizes`, raised to the hints. A tensor with no hint grows where it was as long as one with.
 
     So a hint for the images also covers their labels, and the step's shapes still agree.
@@ -78,7 +78,7 @@ class Functions:
 
 @dataclass(eq=False)
 class Bucket:
-    sizes: Sizes
+    sizes: FedShapes
     """What its traces are planned for, where they leave sizes open."""
     fullest: int = 0
     """The most entries of a batch that was really fed."""
@@ -99,9 +99,9 @@ class Bucket:
     def hints(
         self, model: Any, data: Any, given: Sequence[tuple[Any, Shape]]
     ) -> tuple[list[tuple[Any, Shape]], list[tuple[Any, Shape]]]:
-        """For a trace on `data`. Also those of the `given` hints that name no part of it."""
+        """The hints for a trace on `data`, and the `given` hints that name no part of it."""
         graph, others, fitting = tf.compat.v1.get_default_graph(), [], []
-        hinted: Sizes = {}
+        hinted: FedShapes = {}
         for key, shape in given:
             if (position := _position(model, key, data)) is None:
                 others.append((key, shape))
@@ -135,7 +135,7 @@ class Buckets:
         self._too_large = math.inf
         """The fewest entries for which a tentative bucket was given up."""
 
-    def find(self, fed: Sizes) -> Bucket:
+    def find(self, fed: FedShapes) -> Bucket:
         covering = [bucket for bucket in self.all if _joined(bucket.sizes, fed) == bucket.sizes]
         bucket = min(covering, key=lambda b: volume(b.sizes)) if covering else self._make(fed)
         bucket.fullest = max(bucket.fullest, volume(fed))
@@ -150,7 +150,7 @@ class Buckets:
         sizes = bucket.sizes
         self.all = [b for b in self.all if b is bucket or _joined(sizes, b.sizes) != sizes]
 
-    def _make(self, fed: Sizes) -> Bucket:
+    def _make(self, fed: FedShapes) -> Bucket:
         nearest = sorted(self.all, key=lambda bucket: volume(_joined(bucket.sizes, fed)))
         for growth, old in itertools.product((_GROWTH, _LEAST_GROWTH), nearest):
             sizes = _joined(old.sizes, fed, growth if old.is_open else 1)
@@ -162,7 +162,7 @@ class Buckets:
         self.all.append(bucket := Bucket(fed))
         return bucket
 
-    def _grown(self, old: Bucket, sizes: Sizes, is_tentative: bool) -> Bucket:
+    def _grown(self, old: Bucket, sizes: FedShapes, is_tentative: bool) -> Bucket:
         if old.is_open:
             self.all.append(old := Bucket({}, old.fullest))
         old.sizes, old.is_tentative, old.stretch = sizes, is_tentative, None

@@ -15,7 +15,7 @@ from .._profiler.peaks import step_peaks
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
 from .._tensorflow import cards
-from .buckets import Bucket, Sizes, volume
+from .buckets import Bucket, FedShapes, volume
 
 logger = logging.getLogger("memory_saving_gradients")
 
@@ -36,11 +36,14 @@ class Gauge:
         self._tightenings, self._why_stuck = 0, "no leaner plan was found"
 
     def stretch(self, bucket: Bucket) -> float | None:
-        """Room to spare counts only at the sizes that showed it, and a lack of room at all."""
+        """The factor by which this bucket's estimates are corrected.
+
+        One that loosens a plan applies to this bucket only. One that tightens applies to all.
+        """
         return bucket.stretch or self._stretch
 
-    def is_due(self, bucket: Bucket, fed: Sizes, options: Options) -> bool:
-        """Not a trace's first step, which also folds constants and tries out kernels.
+    def is_due(self, bucket: Bucket, fed: FedShapes, options: Options) -> bool:
+        """Whether to measure this step. A trace's first is not, since it also tries out kernels.
 
         Where sizes depend on the data, later steps are measured too, ever more rarely.
         """
@@ -51,7 +54,7 @@ class Gauge:
         return not details.is_checked and (is_again or volume(fed) > _LARGER * bucket.measured)
 
     def run(
-        self, step: Callable[[], Any], bucket: Bucket, fed: Sizes, options: Options
+        self, step: Callable[[], Any], bucket: Bucket, fed: FedShapes, options: Options
     ) -> tuple[Any, bool]:
         """The step's result, and whether it must be planned again."""
         plan = bucket.plan
@@ -93,7 +96,7 @@ class Gauge:
         return result, False
 
     def stop_correcting(self, why: str) -> None:
-        """From now on, a step that passes its limit only warns, with this reason."""
+        """Makes a step that passes its limit only warn from now on, with this reason."""
         self._tightenings, self._why_stuck = _MOST_TIGHTENINGS, why
 
     @property
@@ -113,7 +116,10 @@ class Gauge:
 
 
 def _relaxed(plan: Plan, used: int, limit: float) -> float | None:
-    """Only half of the room is taken, since another plan's estimate may be off in other ways."""
+    """The factor on the estimates that would use a limit better, or None.
+
+    Only half of the room is taken, since another plan's estimate may be off in other ways.
+    """
     if details_of(plan).guessed:
         stretch = plan.peak_bytes / max(used, 1) / 2
         return stretch if stretch * limit > 2 * plan.peak_bytes else None

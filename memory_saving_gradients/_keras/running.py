@@ -23,7 +23,7 @@ from .._target import device_name
 from .._tensorflow import cards, keras_classes, keras_data, seeds
 from .._transforms.streams import Streams
 from .batches import Seen, leaves, look_at
-from .buckets import Bucket, Buckets, Functions, Sizes, sizes_of, volume
+from .buckets import Bucket, Buckets, FedShapes, Functions, sizes_of, volume
 from .gauge import Gauge
 from .stock_traces import StockTraces
 
@@ -101,7 +101,7 @@ class Runner:
 
     @property
     def functions(self) -> Functions:
-        """Those of the trace now under way."""
+        """The functions of the trace now under way."""
         return (self.run or self._from_elsewhere()).functions
 
     def _from_elsewhere(self) -> Run:
@@ -125,7 +125,7 @@ class Runner:
         return watching
 
     def forget(self, is_stale: Callable[[Plan], bool] | None = None) -> None:
-        """Each bucket keeps its sizes, and is traced again when it is next used."""
+        """Drops the stale traces. A bucket keeps its sizes, and is traced again at its next use."""
         if self._only:
             return
         for bucket in (*self._buckets.all, *[self._unseen] * (is_stale is None)):
@@ -133,7 +133,7 @@ class Runner:
                 bucket.functions, bucket.plan, bucket.is_open = {}, None, False
 
     def make_room(self, total: Callable[[str], int]) -> None:
-        """For tensors that have come since a plan was made, such as an optimizer's state."""
+        """Drops the plans that newer tensors have crowded, such as an optimizer's state."""
 
         def is_crowded(plan: Plan) -> bool:
             device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
@@ -144,7 +144,7 @@ class Runner:
         self.forget(is_crowded)
 
     def owner(self, ceiling: int) -> tuple[Bucket, Owner]:
-        """For a trace that starts now."""
+        """The bucket and the owner of a trace that starts now."""
         run = self.run or self._from_elsewhere()
         bucket, options = run.bucket, self._source()
         steps = self.steps = max(self.steps, keras_classes.steps_per_execution(self._model))
@@ -178,7 +178,7 @@ class Runner:
         return bucket, Owner(on_plan, held, work, is_following, stretch, ceiling, gathered)
 
     def _own_bytes(self, device: str) -> int:
-        """Of the model's variables and its optimizer's. A step of evaluation touches only some."""
+        """The bytes of all the model's and optimizer's variables. Evaluation touches only some."""
         variables = keras_classes.variables_of(self._model)
         return sum(static_bytes(v) for v in variables if device_name(v.device) == device)
 
@@ -208,7 +208,7 @@ class Runner:
             is_kept_off = self.is_predicting and options and options.device_memory is not None
             return keras_data.to_host(result) if is_kept_off else result
 
-    def _start(self, seen: Seen, fed: Sizes) -> Run:
+    def _start(self, seen: Seen, fed: FedShapes) -> Run:
         with self._lock:
             if seen.batches is None:
                 run = self._from_elsewhere()
@@ -233,8 +233,8 @@ class Runner:
             self._only = replace(run, batches=None)
             self._gauge.stop_correcting(_why_not_traced(run.streams))
 
-    def _warn_if_outgrown(self, fed: Sizes, options: Options) -> None:
-        """Where one function serves all sizes, and has not been traced for these."""
+    def _warn_if_outgrown(self, fed: FedShapes, options: Options) -> None:
+        """Warns if one function serves all sizes, and was planned for smaller ones than these."""
         assert self._only and self._only.streams
         planned, plan = self._only.bucket, self.plan
         if not (plan and planned.is_open) or options.may_grow or _OUTGROWN in options.said:
@@ -251,7 +251,7 @@ class Runner:
             )
 
     def _watched(
-        self, run: Run, step: Callable[[], Any], fed: Sizes, options: Options | None
+        self, run: Run, step: Callable[[], Any], fed: FedShapes, options: Options | None
     ) -> Any:
         bucket, is_wrong = run.bucket, False
         if options and options.budget and options.budget.is_share and self._kind != "train":

@@ -21,7 +21,7 @@ class StockTraces:
         self._restarts: Restarts | None = None
 
     def find(self, argument: Any) -> Streams:
-        """Those of the trace that Keras's function takes for this argument."""
+        """The random streams of the trace that Keras's function takes for this argument."""
         first = next(iter(self._streams.values()), None)
         if first and first.is_traced and not first.has_draws:
             return first

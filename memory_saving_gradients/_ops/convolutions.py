@@ -57,7 +57,7 @@ def _shuffled(op: tf.Operation, shapes: Planned, target: Target) -> Scratch:
 
 
 def _gpu_scratch(op: tf.Operation, shapes: Planned, target: Target, is_turned: bool) -> int:
-    """Without cuDNN's workspace, which only a card can tell."""
+    """A convolution's scratch on a GPU, without cuDNN's workspace, which only a card can tell."""
     image, kernel, result = _tensors(op)
     is_last, window = is_channels_last(op), shapes.of(kernel)[:-2]
     spatial = slice(-len(window) - 1, -1) if is_last else slice(-len(window), None)

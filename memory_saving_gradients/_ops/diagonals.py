@@ -93,7 +93,7 @@ def _with_diagonal(chunk: Chunk, shape: Any, diagonal: tf.Tensor, others: tf.Ten
 
 
 def _made_labels(op: tf.Operation, sizes: Probed) -> Labels | None:
-    """For one square matrix, made of its main diagonal."""
+    """The labels of one square matrix that is made from its main diagonal."""
     if op.outputs[0].shape.rank != 2 or not _are(op.inputs[1:4], 0, -1, -1):
         return None
     return Labels([], [(-2, -1)], placed=_MATRIX, plain=_MATRIX)

@@ -61,7 +61,7 @@ def _pooled_again(op: tf.Operation, shapes: Planned, target: Target) -> Scratch:
 
 
 def _gpu_scratch(op: tf.Operation, shapes: Planned, target: Target, is_turned: bool) -> int:
-    """In 3-D, the kernels turn their tensors to channels first, and their results back."""
+    """A pooling's scratch on a GPU. In 3-D, it turns its tensors to channels first and back."""
     both = shapes.bytes(op.inputs[-1]) + shapes.bytes(op.outputs[0])
     is_turning = "3D" in op.type and is_channels_last(op) and not is_turned
     if len(op.inputs) == 1:

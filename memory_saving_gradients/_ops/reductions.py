@@ -31,7 +31,7 @@ def _reduced_labels(op: tf.Operation, sizes: Probed) -> Labels | None:
 
 
 def _reduced_shape(op: tf.Operation, rank: int, shapes: Exact) -> Sequence[Dim | None]:
-    """Only where the op keeps the dimensions that it reduces."""
+    """The result's shape, if the op keeps the dimensions that it reduces."""
     source, axes, symbols = shapes.of(op.inputs[0]), op.inputs[1], shapes.symbols
     if len(source) != rank:
         return [None] * rank

@@ -28,7 +28,7 @@ def _reshaped(op: tf.Operation, rank: int, shapes: Exact) -> Dims:
 
 
 def _without_wildcard(given: tf.Tensor, *source: tf.Tensor) -> tf.Tensor:
-    """As the kernel has it: where the new shape has a zero, no zero counts on either side."""
+    """A new shape with its -1 worked out. If it has a zero, the kernel counts no zeros at all."""
     given, sizes = tf.cast(given, tf.int64), tf.cast(tf.stack(source or [1]), tf.int64)
     least = tf.cast(tf.reduce_any(tf.equal(given, 0)), tf.int64)
     rest = tf.reduce_prod(tf.maximum(sizes, least)) // tf.reduce_prod(tf.maximum(given, 1))
@@ -41,7 +41,7 @@ def _expanded(op: tf.Operation, rank: int, shapes: Exact) -> Sequence[Dim | None
 
 
 def _squeezed_axes(op: tf.Operation) -> list[int]:
-    """With no axis named, the output's rank is known only if the input's shape is."""
+    """The axes that a squeeze drops. If it names none, the input's shape must be known."""
     shape = op.inputs[0].shape
     named = [axis % shape.rank for axis in op.get_attr("squeeze_dims")]
     return named or [at for at, size in enumerate(shape) if size == 1]
@@ -52,7 +52,7 @@ def _squeezed(op: tf.Operation, rank: int, shapes: Exact) -> Dims:
 
 
 def _squeeze_chunk(chunk: Chunk) -> list[tf.Tensor]:
-    """With no axis named, the op itself would also drop the one row of a chunk."""
+    """Squeezes a chunk. With no axis named, the op itself would also drop a chunk's one row."""
     axes = _squeezed_axes(chunk.op)
     return [tf.squeeze(chunk.inputs[0], axes)] if axes else chunk.inputs
 
@@ -69,7 +69,7 @@ def _transposed(op: tf.Operation, sizes: Probed) -> Labels | None:
 
 
 def _moves_no_axis(op: tf.Operation, shapes: Planned) -> bool:
-    """With open sizes, tf.tensordot transposes even then."""
+    """Whether a transpose keeps the order, as `tf.tensordot`'s may with open sizes."""
     order = shapes.value(op.inputs[1])
     return order is not None and list(order) == list(range(len(order)))
 

@@ -188,7 +188,7 @@ def _strided_windows(op: tf.Operation, sizes: Probed) -> Iterator[Window]:
             yield Placed(dims, entries, whole, int(strides[slot]), slot, is_alone)
 
 
-class Run(NamedTuple):
+class FilledRows(NamedTuple):
     """The rows that a strided slice's gradient fills. All its other entries are zero."""
 
     dim: int
@@ -198,7 +198,7 @@ class Run(NamedTuple):
     """Whether the part lacks the dimension, as the gradient of `x[0]` does."""
 
 
-def run_of(op: tf.Operation, whole: tf.TensorShape) -> Run | None:
+def filled_rows(op: tf.Operation, whole: tf.TensorShape) -> FilledRows | None:
     """The run of a gradient whose slice took fixed, adjacent rows along just one dimension."""
     if op.type != "StridedSliceGrad" or not whole.rank or op.get_attr("new_axis_mask"):
         return None
@@ -216,12 +216,12 @@ def run_of(op: tf.Operation, whole: tf.TensorShape) -> Run | None:
         return None
     if dropped >> slot & 1:
         first = int(begin[slot]) % length
-        return Run(dim, range(first, first + 1), op.inputs[4], is_dropped=True)
+        return FilledRows(dim, range(first, first + 1), op.inputs[4], is_dropped=True)
     bounds = (
         None if mask >> slot & 1 else n[slot] for mask, n in ((from_start, begin), (to_end, end))
     )
     rows = range(length)[slice(*bounds)]
-    return Run(dim, rows, op.inputs[4], is_dropped=False) if rows else None
+    return FilledRows(dim, rows, op.inputs[4], is_dropped=False) if rows else None
 
 
 def _strided_length(along: formulas.Along) -> Dim:

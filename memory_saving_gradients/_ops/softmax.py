@@ -46,7 +46,7 @@ describe(
     labels=_entropy_labels,
     gpu_scratch=lambda op, shapes, *_: shapes.bytes(op.inputs[0]),
 )
-describe("SparseSoftmaxCrossEntropyWithLogits", t.INDEXING, labels=_entropy_labels)
+describe("SparseSoftmaxCrossEntropyWithLogits", t.INDEXING, t.OVER_LOGITS, labels=_entropy_labels)
 
 
 def _top_labels(op: tf.Operation, sizes: Probed) -> Labels:

@@ -59,8 +59,9 @@ def advise(
     elif limit and slow:
         advice.warnings.append(f"{limit.asked} is met by a plan that{slow}")
     problem = choice.offer.problem
-    if limit and peak <= limit.bytes and not (choice.has_room or reading.step.target.is_compiled):
-        advice.notes += [_NEAR_FLOOR] * problem.is_rounded
+    is_tight = problem.is_rounded and not (choice.has_room or reading.step.target.is_compiled)
+    if limit and peak <= limit.bytes and is_tight:
+        advice.notes.append(_NEAR_FLOOR)
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
     notes = [note for own in reversed(accounts) for note in own.notes]
@@ -95,7 +96,7 @@ def _poor_marks(reading: Reading, peak: int) -> list[str]:
         f'leave a peak of {format_bytes(peak)}. checkpoints="memory" ignores them, and needs about '
         f'{format_bytes(lowest)}. Pass that, or checkpoints="collection" if the marks are meant.'
     )
-    return [complaint] * (peak > _POOR_MARKS * lowest)
+    return [complaint] if peak > _POOR_MARKS * lowest else []
 
 
 def _why_not(selection: Selection, choice: Choice, accounts: Sequence[Account]) -> str:

@@ -21,7 +21,7 @@ DISAPPOINTING = 0.9
 
 
 def unordered(offer: Offer[Change], trace: Trace | None = None) -> Schedule:
-    """As TensorFlow runs it when left alone, with the rows of `trace`."""
+    """An offer's schedule as TensorFlow runs it when left alone, with the rows of `trace`."""
     extraction = replace(offer.change.extraction, problem=(trace or offer).problem)
     return ordering.unordered(simulate(folded(extraction), 0 * offer.problem.most))
 
@@ -68,7 +68,11 @@ class Chooser:
 
     def _plain_need(self, limit: Limit) -> float:
         plain = self.plain.schedule
-        return plain.peak if limit.is_share else limit.need(plain.worst, 0, self.has_lists)
+        if limit.is_share:
+            return plain.peak
+        spread = plain.trace.spread if plain.trace.problem.rounds_each_block else 0
+        rounded = limit.with_one_rounded(plain.peak, spread)
+        return max(limit.need(plain.worst, 0, self.has_lists), rounded)
 
     def _while_guessing(self, limit: Limit) -> Choice | None:
         """A guess cannot show that there is room to spare, so the default's plan comes first."""
@@ -96,7 +100,8 @@ class Chooser:
         must_change = self._is_forced or offers.is_required
         if self._plain_need(limit) <= limit.bytes and not must_change:
             note = "Nothing is recomputed: the plain step fits the budget."
-            return replace(self.plain, notes=[note] * (self.plain.schedule.peak >= self.stock_peak))
+            is_unchanged = self.plain.schedule.peak >= self.stock_peak
+            return replace(self.plain, notes=[note] if is_unchanged else [])
         ceiling = math.inf if must_change else self.plain.schedule.peak
         self._menu = Menu(offers.items(), self.step_seconds, ceiling)
         fitting = self._menu.quickest(limit.bytes, lambda c: self.need(limit, c))

@@ -81,7 +81,7 @@ def _is_roomy(options: Options, plan: Plan) -> bool:
 
 
 def limit_of(options: Options, plan: Plan, plain: int, in_use: int = 0) -> Limit:
-    """On a true count. `plain` is that of the plain step, or 0, and `in_use` the allocator's."""
+    """The limit on a true count. `plain` is the plain peak, or 0. `in_use` is the allocator's."""
     options = replace(options, owner=None)
     if options.budget and options.budget.is_share and not plain:
         options = replace(options, budget=None)

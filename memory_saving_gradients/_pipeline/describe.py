@@ -162,7 +162,7 @@ def _on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
         return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
     if step.target.may_be_compiled:
-        unchecked = " The limit was not checked with its compiler." * options.has_limit
+        unchecked = " The limit was not checked with its compiler." if options.has_limit else ""
         return [f"XLA fuses and orders ops itself, so these peaks are only a guide.{unchecked}"]
     uses_cudnn = any(
         op.type in traits.CONVOLUTIONS and step.target.on(op).is_gpu for op in step.forward

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from .._analysis.resident import Resident
 from .._options import Options
+from .._planner.problem import MOST_ROUNDED
 from .._report.units import format_bytes
 from .._tensorflow import cards, runtime
 
@@ -18,8 +19,8 @@ _ERROR, _ERROR_WITH_LISTS = 0.075, 0.3
 # The allocator's rounding, in spreads. On a busy CPU, a rare step of 30 like tensors was counted up
 # to five over its plan, and none by more than a quarter.
 _SPREADS, _MOST_ROUNDING = 0.8, 0.25
-# All that holds of many blocks. One alone may be handed a block of twice its size, or find no hole
-# that is large enough in a heap that a few variables cut up.
+# All that holds of many blocks. One alone may find no hole that is large enough, in a heap that a
+# few variables cut up.
 _CHUNKS_IN_A_LIMIT = 2.5
 
 
@@ -29,7 +30,7 @@ class Limit:
     asked: str
     """The option that sets it, as the user would write it."""
     option_for: Callable[[float], str]
-    """The same, for other bytes."""
+    """Writes that option for other bytes."""
     is_share: bool = False
     is_strict: bool = False
     """Whether it is an error if no plan can meet it."""
@@ -54,7 +55,14 @@ class Limit:
         rounding = min(_SPREADS * spread, _MOST_ROUNDING * peak)
         usable = USABLE if self.has_holes else 1
         most = (peak + math.hypot(error, rounding, peak / usable - peak)) * usable
-        return max(most, _CHUNKS_IN_A_LIMIT * chunk)
+        return max(most, self.with_one_rounded(peak, spread), _CHUNKS_IN_A_LIMIT * chunk)
+
+    def with_one_rounded(self, peak: int, spread: float) -> float:
+        """The peak if one of its blocks gets a free block of twice its size, as any step's may.
+
+        Two blocks of 4 have a spread of 5.7, and so count as 12. In a full heap that costs nothing.
+        """
+        return peak + (0 if self.has_holes else min(spread**2 / max(peak, 1), MOST_ROUNDED))
 
 
 def tightest_limit(
@@ -132,8 +140,9 @@ def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled:
     left = working_room(total, held.total, device, is_compiled)
     is_capped = isinstance(device_memory, int) and total < device_memory
     named = format_bytes(device_memory if isinstance(device_memory, int) else total)
-    named += f", of which TensorFlow gets {format_bytes(total)}," * is_capped
-    others = f" and {format_bytes(held.other)} of other tensors" * bool(held.other)
+    if is_capped:
+        named += f", of which TensorFlow gets {format_bytes(total)},"
+    others = f" and {format_bytes(held.other)} of other tensors" if held.other else ""
 
     def option_for(size: float) -> str:
         free = size / USABLE
@@ -147,5 +156,5 @@ def _left_of(device_memory: int | str, device: str, held: Resident, is_compiled:
         option_for,
         has_holes=not is_compiled,
         is_crowded=held.weights + held.state > USABLE * total,
-        others=held.other * (held.other > left),
+        others=held.other if held.other > left else 0,
     )

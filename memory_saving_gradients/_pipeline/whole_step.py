@@ -59,7 +59,7 @@ class Call:
 
     @cached_property
     def preview(self) -> Outcome:
-        """Its plan by itself, with no chunks. Nothing is built."""
+        """The call's plan by itself, with no chunks. Nothing is built."""
         with control_flow.compiling(self.call.graph, self.is_compiled):
             return decide(self.task, Edits(), is_final=False)
 
@@ -121,7 +121,7 @@ def has_calls(graph: tf.Graph) -> bool:
 
 
 def rewrite_inner_calls(graph: tf.Graph, targets: Sequence[tf.Tensor]) -> None:
-    """Of those that are about to be differentiated again. That saves most through their copies."""
+    """Rewrites the calls that are about to be differentiated again, which saves in their copies."""
     waiting = [call for call in graphs.attached(graph, "calls", list[Call]) if not call.outcome]
     needed = ancestry(targets, controls=False) if waiting else {}
     for call in waiting:
@@ -230,7 +230,7 @@ def _one_by_one(calls: list[Call]) -> list[Outcome]:
 
 
 def _check_sum(outcomes: Sequence[Outcome], reason: str) -> None:
-    """Each call has its own plan. Says so if their sum may break a limit in bytes."""
+    """Warns if calls that were planned apart may together break a limit in bytes."""
     fullest = max(outcomes, key=lambda outcome: outcome.plan.peak_bytes)
     extraction, every = fullest.choice.change.extraction, [o.task.options for o in outcomes]
     held = resident(fullest.task.step, fullest.task.shapes, fullest.task.options)

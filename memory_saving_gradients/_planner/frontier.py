@@ -194,12 +194,12 @@ def _held(trace: Trace, drops: Drops, depth: int) -> list[int]:
 
 
 def _height(trace: Trace) -> tuple[int, int]:
-    """Of two plans with one peak, the one that reaches it less often is nearer a lower one."""
+    """The peak, then how many ticks come near it. A plan with fewer is nearer a lower peak."""
     return trace.peak, int((trace.memory > 0.99 * trace.peak).sum())
 
 
 def _settled(trace: Trace) -> Drops:
-    """The same plan, with every op dropped whose outputs the backward pass never sees.
+    """A trace's drops, with every op added whose outputs the backward pass never sees.
 
     One more drop then recomputes from what is kept already, and does not keep something else.
     """

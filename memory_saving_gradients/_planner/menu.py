@@ -49,8 +49,10 @@ class Offer(Generic[T]):
 
     @property
     def rank(self) -> float:
-        """Its seconds as the search counts them. No offer may beat its lead, or a plan would depend
-        on which leads were followed. What a plan reports is `seconds`."""
+        """The offer's seconds as the search counts them. What a plan reports is `seconds`.
+
+        No offer may beat its lead, or a plan would depend on which leads were followed.
+        """
         return max(self.seconds, self.least_rank)
 
     @cached_property
@@ -66,7 +68,7 @@ class Offer(Generic[T]):
 
     @cached_property
     def floor(self) -> int:
-        """The same, with the fewest rows."""
+        """The lowest peak of any point, when every loop takes one row at a time."""
         fewest = np.array([chunks.scratch(1) for chunks in self.problem.chunks.values()])
         return min(int((point.beside + fewest).max(initial=point.bare)) for point in self.points)
 
@@ -85,7 +87,7 @@ class Candidate(Generic[T]):
 
     @property
     def largest_chunk(self) -> int:
-        """In bytes. One row cannot be made smaller, and does not count."""
+        """The bytes of the largest chunk. One row cannot be made smaller, and does not count."""
         loops = ((self.rows.get(at, c.rows), c) for at, c in self.offer.problem.chunks.items())
         return max((c.largest * rows // c.length for rows, c in loops if rows > 1), default=0)
 
@@ -112,7 +114,7 @@ class Menu(Generic[T]):
         self._add(items)
 
     def quickest(self, limit: float, need: Callable[[Candidate[T]], float]) -> Candidate[T] | None:
-        """Of those whose `need`, which is at least their peak, is within the limit."""
+        """The quickest plan whose `need`, which is at least its peak, is within the limit."""
         while True:
             best = next((c for c in reversed(self._best) if need(c) <= limit), None)
             seconds = best.seconds if best else math.inf
@@ -128,7 +130,7 @@ class Menu(Generic[T]):
             self._follow(min(leads, key=lambda lead: lead.seconds))
 
     def leanest(self, seconds: float = math.inf) -> Candidate[T] | None:
-        """Of those that add at most so much time."""
+        """The plan with the lowest peak among those that add at most so much time."""
         while True:
             quick = (c for c in self._best if c.seconds <= seconds and not self._is_wasteful(c))
             best = next(quick, None)
@@ -170,7 +172,7 @@ class Menu(Generic[T]):
         self._best = _unbeaten(found)
 
     def _unsearched(self, offer: Offer[T], peak: int) -> Iterator[Item]:
-        """With nothing recomputed that need not be, which often fits."""
+        """Yields an offer's plans that recompute only what they must, which often fit."""
         point = Point.of(simulate(offer.problem, offer.problem.least))
         yield from self._candidates(offer, [point])
         yield Lead(offer.rank + point.price, peak, partial(self._searched, offer, peak))
@@ -217,7 +219,7 @@ def _unbeaten(candidates: Iterable[Candidate[T]]) -> list[Candidate[T]]:
 
 
 def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
-    """For a ladder of peaks, gives each loop the largest chunks that fit beside what is alive.
+    """Yields a plan at a ladder of peaks, where each loop has the largest chunks that fit.
 
     Say that the step peaks at 60 without its loops, and that a loop of 100 rows, at 1 a row, runs
     beside 40. It gets 20 rows at a peak of 60. At 80 it could have 40, and takes 34, which also

@@ -44,14 +44,14 @@ def schedule(trace: Trace, limit: float) -> Schedule:
     return replace(ordered, memory=ordered.memory + trace.slack)
 
 
-def unordered(trace: Trace) -> Schedule:
-    """The step as TensorFlow runs it when left alone."""
-    return _Orderer(trace, float("inf"), gated=False).run()
+def unordered(trace: Trace, lagging: int = 1) -> Schedule:
+    """The step as TensorFlow runs it when left alone, if so many ops lag at a time."""
+    return _Orderer(trace, float("inf"), gated=False, lagging=lagging).run()
 
 
 class _Orderer:
-    def __init__(self, trace: Trace, limit: float, gated: bool) -> None:
-        self._trace, self._limit, self._gated = trace, limit, gated
+    def __init__(self, trace: Trace, limit: float, gated: bool, lagging: int = 1) -> None:
+        self._trace, self._limit, self._gated, self._lagging = trace, limit, gated, lagging
         self._is_serial = trace.problem.is_serial
         self._ops = [trace.problem.ops[op] for op in trace.ticks.tolist()]
         self._birth, self._death = trace.birth.tolist(), trace.death.tolist()
@@ -90,8 +90,11 @@ class _Orderer:
         return Schedule(self._trace, gates, tuple(fences), self._memory, worst)
 
     def _hasty_peak(self) -> int:
-        """If every op ran as soon as its inputs exist. All that is made of weights alone, such as
-        their casts or a decayed momentum, is then there from the start."""
+        """The peak if every op ran as soon as its inputs exist.
+
+        All that is made of weights alone, such as their casts or a decayed momentum, is then there
+        from the start.
+        """
         trace, columns = self._trace, self._trace.problem.columns
         depth = np.array([*self._depth, max(self._depth, default=0)], np.int64)
         first = depth[trace.birth]
@@ -141,7 +144,7 @@ class _Orderer:
         op, over = self._ops[tick], self._known_over(tick, after)
         alone = int(self._trace.memory[op.device, tick])
         freed = tick if op.in_place else tick - 1
-        laggards, together, most = [], 0, 0
+        laggards, together, each = [], 0, []
         open_ticks = ~over & ((2 << min(tick, _LAG)) - 2)
         # Newest first, so that the fences fall on old ticks, which are likely over anyway.
         while open_ticks:
@@ -161,8 +164,9 @@ class _Orderer:
                 laggards.append(earlier)
                 open_ticks &= ~self._known_over(tick, [earlier])
             else:
-                together, most = together + held, max(most, 0 if other.is_queued else held)
-        self._memory[op.device, tick] += most
+                together += held
+                each.append(0 if other.is_queued else held)
+        self._memory[op.device, tick] += sum(sorted(each, reverse=True)[: self._lagging])
         self._worst[op.device, tick] += together
         return laggards
 

@@ -17,7 +17,7 @@ Drops = NDArray[np.int8]
 
 
 # The allocator hands out a free block whole unless the rest would be as large again, or this much.
-_MOST_ROUNDED = 2**27
+MOST_ROUNDED = 2**27
 
 
 class Recompute(enum.Enum):
@@ -28,7 +28,7 @@ class Recompute(enum.Enum):
 
 @dataclass(frozen=True)
 class Chunks:
-    """Of an op that takes its rows a chunk at a time. More rows need more memory and less time."""
+    """The sizes of an op that takes its rows a chunk at a time. More rows trade memory for time."""
 
     length: int
     rows: int
@@ -62,8 +62,8 @@ class Chunks:
 
 @dataclass(frozen=True)
 class Op:
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
     cost: float = 0.0
     """Seconds that one more run takes."""
     recompute: Recompute = Recompute.NEVER
@@ -176,7 +176,7 @@ class Problem:
         # With no backward pass, a result is made once and is no part of any churn.
         once = self.results if self.forward == len(self.ops) else frozenset()
         largest = max([0, *(n for at, n in enumerate(self.sizes) if at not in once), *pieces])
-        return min(largest, _MOST_ROUNDED) // 2 if self.is_rounded and not is_in_turn else 0
+        return min(largest, MOST_ROUNDED) // 2 if self.is_rounded and not is_in_turn else 0
 
     @cached_property
     def least_peak(self) -> int:

@@ -105,8 +105,8 @@ class Plan(Viewable):
         variables = details.variable_bytes + details.state_bytes
         kept = format_bytes(sum(tensor.bytes for tensor in details.checkpoints))
         loops = f"{len(details.loops)} loops" if details.loops[1:] else "1 loop"
-        other = f" + other {format_bytes(details.other_bytes)}" * bool(details.other_bytes)
-        work = f" of {details.work}" * (details.work != "training")
+        other = f" + other {format_bytes(details.other_bytes)}" if details.other_bytes else ""
+        work = f" of {details.work}" if details.work != "training" else ""
         lines = [
             f"Estimated peak{work}: {_change(self.peak_bytes, self.plain_peak_bytes)} "
             f"({ratio:.1f}x less), beside {format_bytes(variables)} of variables",
@@ -133,7 +133,7 @@ class Plan(Viewable):
         return "\n".join(lines)
 
     def _summary(self) -> str:
-        chunks = f", with {len(self.chunked)} ops chunked" * bool(self.chunked)
+        chunks = f", with {len(self.chunked)} ops chunked" if self.chunked else ""
         change = _change(self.peak_bytes, self.plain_peak_bytes)
         return f"{self._details.work.capitalize()}: {change}{chunks}"
 
@@ -145,12 +145,12 @@ class Plan(Viewable):
 
 
 def details_of(plan: Plan) -> Details:
-    """For the rest of the library. They are not a public field."""
+    """The details that the rest of the library reads. They are not a public field."""
     return plan._details  # noqa: SLF001
 
 
 def beside(plan: Plan, others: Sequence[Plan]) -> Plan:
-    """The same plan, whose text also has a line on each of the others."""
+    """A copy of the plan whose text also has a line on each of the others."""
     details = replace(details_of(plan), others=tuple(others))
     return replace(plan, _details=details)
 

@@ -14,7 +14,7 @@ def device_name(device: str) -> str:
 
 @cache
 def _short_name(device: str) -> str:
-    """Where nothing names a device, that is the first GPU, if any."""
+    """A name such as `/gpu:0`. Where nothing names a device, it is the first GPU, if any."""
     spec = tf.DeviceSpec.from_string(device)
     kind = spec.device_type or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
     task = f"/job:{spec.job}/task:{spec.task or 0}" if spec.job not in (None, "localhost") else ""

@@ -15,7 +15,7 @@ _NEWEST = (9, 0)
 
 
 def _index(device: str) -> int | None:
-    """None unless it is a GPU of this process."""
+    """The index of a GPU of this process, or None for any other device."""
     is_here = device.startswith("/gpu:") and tf.config.get_visible_devices("GPU")
     return int(device.removeprefix("/gpu:")) if is_here else None
 

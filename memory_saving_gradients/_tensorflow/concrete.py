@@ -41,7 +41,7 @@ def substituting_calls(substitute: Substitute) -> Iterator[None]:
 
 @contextlib.contextmanager
 def substituting_other_calls(fallback: Fallback) -> Iterator[None]:
-    """Those that any thread traces outside `substituting_calls`."""
+    """Gives `fallback` the calls that any thread traces outside `substituting_calls`."""
     with _calls:
         _fallbacks.append(fallback)
         try:

@@ -36,7 +36,7 @@ def has_v1_control_flow(graph: tf.Graph) -> bool:
 
 
 def note_v1_control_flow(graph: tf.Graph) -> None:
-    """Of a function whose ops were loaded or copied, and so have no contexts."""
+    """Marks a function whose v1 control flow was loaded or copied, and so has no contexts."""
     attached(graph, "v1 control flow", list[bool])[:] = [True]
 
 

@@ -76,7 +76,7 @@ def _install() -> None:
 
 
 def before_gradients(graph: tf.Graph) -> list[Callable[[list[tf.Tensor]], None]]:
-    """Each is told of the graph's tensors that are about to be differentiated, before any hook."""
+    """The graph's listeners, which are told what is about to be differentiated before any hook."""
     return attached(graph, "before gradients", list)
 
 

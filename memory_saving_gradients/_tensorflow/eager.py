@@ -170,7 +170,7 @@ def _identity(gradient: Any) -> list[Any]:
 
 @functools.cache
 def serve_aliases() -> None:
-    """From now on, tapes give gradient formulas an alias's tensor."""
+    """Makes tapes give gradient formulas an alias's tensor from now on."""
 
     def gradient(op_type: str, attributes: Any, count: int, *rest: Any) -> Any:
         inputs, outputs, *others = rest

@@ -55,7 +55,7 @@ def is_recording() -> bool:
 
 
 def is_recorded_once(tensors: Sequence[tf.Tensor]) -> bool:
-    """By one tape, which is not persistent, and by no forward accumulator."""
+    """Whether just one tape records these, which is not persistent, and no forward accumulator."""
     orders = gradients_util.PossibleTapeGradientTypes(list(tensors))
     is_first = orders == gradients_util.POSSIBLE_GRADIENT_TYPES_FIRST_ORDER
     return is_first and not forwardprop_util.pack_tangents(list(tensors)).tangents

@@ -21,7 +21,7 @@ _MERE_NOTES = frozenset(
 
 
 def _function(graph: tf.Graph, name: str) -> Any:
-    """Under a persistent tape, a branch is defined further out than the op that runs it."""
+    """Finds a function. Under a persistent tape, a branch is defined further out than its op."""
     while graph._get_function(name) is None:
         graph = graph.outer_graph
     return graph._get_function(name)
@@ -46,7 +46,7 @@ def is_traced(call: tf.Operation) -> bool:
 
 
 def functions_used(op: tf.Operation) -> list[str]:
-    """Those that its attributes name. An op that runs a `Defun` has the function as its type."""
+    """The functions that an op's attributes name, or its type, as with a `Defun`."""
     named = [f for value in op.node_def.attr.values() for f in (value.func, *value.list.func)]
     own = [op.type] if op_definition(op.type) is None else []
     return sorted([*own, *(function.name for function in named if function.name)])
@@ -125,7 +125,7 @@ class Made(NamedTuple):
 
 
 def new_variables(graph: tf.Graph) -> Made:
-    """Those that the `tf.function` of this graph makes. None, if it is a body or a gradient's.
+    """The variables that this graph's `tf.function` makes. None for a body or a gradient's graph.
 
     Ask while it is being traced. The answer grows until the trace ends.
     """
@@ -166,7 +166,7 @@ def when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
 
 
 def capture_late(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
-    """In a finished function, whose last inputs must be those that are worked out at each call."""
+    """Captures a tensor in a finished function. The inputs worked out at each call stay last."""
     captured, deferred = graph.capture(tensor), set(map(id, graph.deferred_internal_captures))
     graph.inputs.sort(key=lambda placeholder: id(placeholder) in deferred)
     return captured

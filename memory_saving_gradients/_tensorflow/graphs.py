@@ -99,7 +99,7 @@ def next_creation_index(graph: tf.Graph) -> int:
 
 
 def signature(op: tf.Operation) -> bytes:
-    """Its type, device and attributes."""
+    """An op's type, device and attributes, as bytes."""
     definition = op.node_def
     definition.ClearField("name")
     definition.ClearField("input")
@@ -107,7 +107,7 @@ def signature(op: tf.Operation) -> bytes:
 
 
 def attributes_of(op: tf.Operation, graph: tf.Graph) -> dict[str, Any]:
-    """Those that a twin of `op` in `graph` would have."""
+    """The attributes that a twin of `op` in `graph` would have."""
     attributes = dict(op.node_def.attr)
     if graph is not op.graph:
         attributes.pop("_class", None)  # It names ops of the other graph, to colocate with.
@@ -151,7 +151,7 @@ def set_device(op: tf.Operation, device: str) -> None:
 
 
 def op_definition(op_type: str) -> Any:
-    """None for an op that calls a function by its name."""
+    """The registry's entry for a type, or None for an op that calls a function by its name."""
     return op_def_registry.get(op_type)
 
 

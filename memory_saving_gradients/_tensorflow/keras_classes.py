@@ -75,7 +75,7 @@ def steps_per_execution(model: Any) -> int:
 
 
 def variables_of(model: Any) -> list[tf.Variable]:
-    """With its optimizer's, and each replica's. The model need not be built."""
+    """A model's variables, with its optimizer's and each replica's. It need not be built."""
     state = getattr(getattr(model, "optimizer", None), "variables", ())
     found = list(state() if callable(state) else state)
     if keras_package(model) == "keras":

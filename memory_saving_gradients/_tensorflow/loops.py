@@ -27,7 +27,7 @@ _OWN_OUTPUTS = "_memory_saving_outputs"
 
 @functools.cache
 def surround_gradients(hook: GradientHook) -> None:
-    """For good, since a graph may be differentiated at any later time. Tapes look here too."""
+    """Puts a hook round control flow's gradients for good, since they may be taken at any time."""
 
     def surrounded(stock: Callable[..., Any], op: Any, *seeds: Any) -> Any:
         # A tape passes a stand-in for the op.

@@ -46,5 +46,5 @@ class Restarts:
             return int(self._draw())
 
     def has_happened(self) -> bool:
-        """Since this was last asked."""
+        """Whether the seed was set again since this was last asked."""
         return self._next() == self._first

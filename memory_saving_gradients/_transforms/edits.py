@@ -82,7 +82,7 @@ class Edits:
             _orders(second.graph).add((first, second))
 
     def shield(self, op: tf.Operation) -> None:
-        """From Grappler. A copy that is taken back must not be, or it would still run."""
+        """Shields an op from Grappler. An undone copy loses its shield, or it would still run."""
         self._undo.callback(graphs.expose_to_grappler, op)
         graphs.shield_from_grappler(op)
 
@@ -113,7 +113,7 @@ def watch_derivatives() -> None:
 
 
 def watch_taped_gradients(graph: tf.Graph) -> None:
-    """From now on, a tape can differentiate any `tf.gradients` in the graph."""
+    """Lets a tape differentiate any `tf.gradients` in the graph from now on."""
     claim(graph)
     watch_derivatives()
 
@@ -133,7 +133,7 @@ def rename(graph: tf.Graph, real: Callable[[tf.Tensor], tf.Tensor | None]) -> No
 
 
 def _originals(graph: tf.Graph) -> Originals:
-    """By reader and input."""
+    """The tensors that moved edges came from, by reader and input."""
     return graphs.attached(graph, "originals", dict)
 
 
@@ -149,7 +149,7 @@ def stock_waits(op: tf.Operation) -> list[tf.Operation]:
 
 
 def _copied(graph: tf.Graph) -> Originals:
-    """By copy and output."""
+    """The tensors that copies stand for, by copy and output."""
     return graphs.attached(graph, "copied", dict)
 
 

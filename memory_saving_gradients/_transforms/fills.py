@@ -3,7 +3,7 @@
 Grappler folds a `Fill` or a `ZerosLike` of any size, and then whatever is computed from it alone.
 Constants that wait for different ops are not merged, so each layer would hold its own mask, or its
 own zeros for the gradient of `maximum`, between steps too. Grappler cannot fold a value that hangs
-on one of the step's inputs.
+on one of the step's inputs, or on a gradient.
 """
 
 from collections.abc import Iterable
@@ -24,21 +24,32 @@ _DTYPES = (*_REAL, tf.complex64, tf.complex128)
 
 
 def make_in_every_step(extraction: Extraction, ops: Iterable[tf.Operation], edits: Edits) -> None:
-    """`ops` are those of the problem, and any copies of them."""
-    graph, target = extraction.step.graph, extraction.step.target
+    """Guards a planned step's fills. `ops` are those of the problem, and any copies of them."""
+    target = extraction.step.target
     # A Session may have run the forward ops already, and then they cannot be changed.
     fixed = set(extraction.step.forward if target.is_session else ())
-    fills = [op for op in ops if op not in fixed and _is_fill(op, target)]
-    if not fills or target.may_be_compiled or (source := _least_input(extraction)) is None:
+    if (source := _least_input(extraction)) is not None:
+        free = (op for op in ops if op not in fixed and fixed.isdisjoint(_readers(op)))
+        hang_on(source, free, target, edits)
+
+
+def hang_on(source: tf.Tensor, ops: Iterable[tf.Operation], target: Target, edits: Edits) -> None:
+    """Makes the value of each fill among `ops` depend on `source`. XLA has no need of that."""
+    if target.may_be_compiled:
         return
-    gate = Gate([source], by_data=True)
+    graph, gate = source.graph, Gate([source], by_data=True)
     with graph.as_default(), formulas.unrecorded(), graph.name_scope(None):
-        for op in fills:
+        for op in [op for op in ops if _is_fill(op, target)]:
             with graph.device(op.device), graph.name_scope("unfolded"):
                 if op.type == "Fill":
                     edits.redirect(op, 1, gate.passed(op.inputs[1]))
-                elif fixed.isdisjoint(op.outputs[0].consumers()):
+                else:
                     _replace(op, gate, edits)
+
+
+def _readers(op: tf.Operation) -> list[tf.Operation]:
+    """The ops that guarding a fill would change, beside the fill itself."""
+    return op.outputs[0].consumers() if op.type in traits.FILLED_LIKE else []
 
 
 def _is_fill(op: tf.Operation, target: Target) -> bool:

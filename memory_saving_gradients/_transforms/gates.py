@@ -3,7 +3,7 @@
 Outside XLA a gate is an `Identity` with a control edge, which copies nothing and leaves the op free
 to be fused. XLA ignores control edges, so there the input passes through a `where` on one element
 of the gradient. `XlaOptimizationBarrier` does worse: with only the gated tensor read from it, the
-H100's compiler ran copies in the forward pass. A U-Net took 904 MiB, against 648 with `where`.
+GPU's compiler runs copies in the forward pass.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ SCOPE = "recompute"
 
 
 def loose_ends(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """Those of a stretch of gradient ops that lead to no other of them: mostly weights' gradients.
+    """The ops in a stretch of gradient ops that lead to no other in it: mostly weights' gradients.
 
     Nothing later needs them, so they can fall far behind, and hold all that they read meanwhile.
     """

@@ -56,7 +56,7 @@ def _why_whole(body: tf.Graph, attributes: Any, is_compiled_here: bool = False) 
 
 
 def _unknown_control_flow(body: tf.Graph) -> str | None:
-    """Of TensorFlow 1's control flow, only a plain `cond` is known to work in a `tf.function`.
+    """Why a body's v1 control flow bars inlining. Only a plain `cond` works in a `tf.function`.
 
     That orders all effects one after another. An op that came after one in the branch that is not
     taken would be skipped as well.

@@ -63,7 +63,7 @@ def warn_when_unchunked(overflows: Sequence[tf.Tensor], asked: str) -> None:
 
 
 def _growth(tensor: tf.Tensor, planned: Shape, power: int) -> Callable[[], tf.Tensor]:
-    """By how much memory may have grown: with the first axis, and each other to this power.
+    """The factor by which memory may have grown: with the first axis, and each other to `power`.
 
     An axis that is shorter makes up for nothing, since some tensors lack it.
     """

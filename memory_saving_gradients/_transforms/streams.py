@@ -19,7 +19,7 @@ _PHILOX = tf.random.Algorithm.PHILOX.value
 
 
 class Streams:
-    """Those of one trace that stock Keras would make."""
+    """The seeded random streams of one trace that stock Keras would make."""
 
     def __init__(self) -> None:
         self._states: dict[Hashable, tuple[list[int], tf.Variable]] = {}
@@ -57,7 +57,7 @@ class Streams:
 
 
 def _seeded(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """With both seeds 0, a kernel takes its own from the machine, and no two runs agree."""
+    """The draws that have a seed. With both 0, a kernel takes its own from the machine."""
     draws = (op for op in ops if graphs.takes_attribute(op.type, "seed2"))
     return [op for op in draws if op.get_attr("seed") or op.get_attr("seed2")]
 

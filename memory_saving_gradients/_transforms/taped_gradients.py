@@ -18,7 +18,7 @@ from .._tensorflow import formulas, graphs
 
 
 def claim(graph: tf.Graph) -> None:
-    """Only graphs in which the library is used are mended. Others stay as stock has them."""
+    """Marks a graph as one that uses the library. Only those are mended for tapes."""
     _claims(graph)[:] = [True]
 
 

@@ -51,6 +51,27 @@ def test_they_are_made_in_every_step(name, chunking):
     compare(lambda: step(tf.gradients, x), lambda: step(ours, x), saves=1.5)
 
 
+@pytest.mark.parametrize("name", ["clip", "unused half"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_regions_make_them_in_every_step_too(name, is_nested):
+    ws, x = weights(16), tf.constant(data())
+
+    def forward(wrap, x):
+        for at in range(0, 16, 2):
+            x = wrap(partial(chain, ws=ws[at : at + 2], after=LAYERS[name]))(x)
+        return loss_of(x)
+
+    @tf.function(autograph=False)
+    def step(wrap, x):
+        with tf.GradientTape() as tape:
+            loss = (tf.function(forward, autograph=False) if is_nested else forward)(wrap, x)
+        return tape.gradient(loss, ws)
+
+    stock = partial(step, lambda block: block, x)
+    assert held_by(lambda: step(msg.checkpoint, x)) < 3 * ACTIVATION
+    compare(stock, lambda: step(msg.checkpoint, x))
+
+
 def test_also_where_the_plain_step_fits():
     ws, x = weights(8), tf.constant(data(LARGE * ROWS))
     step = tf.function(

@@ -41,7 +41,7 @@ class Symbols:
         return self._named((formula, *named), formula, parts)
 
     def evaluate(self, formula: Callable[..., Any], *parts: Dim) -> Dim:
-        """At once, if all the parts are numbers. A formula of one part must give it back."""
+        """The formula's value: a number if all the parts are. A formula of one part returns it."""
         if len(parts) == 1 or all(isinstance(part, int) for part in parts):
             result: Dim = formula(*parts)
             return result

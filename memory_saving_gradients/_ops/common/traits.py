@@ -21,6 +21,8 @@ FED = Trait()
 """Data enters a step through them."""
 IN_PLACE = Trait()
 """Their kernels write over an input that nothing else holds."""
+OVER_LOGITS = Trait()
+"""Their kernels do so with their second output, the gradient."""
 MAYBE_VIEWS = Trait()
 """They are views if the output has as many entries as the input, as a broadcast's sum may be."""
 SHAPES = Trait()

@@ -75,7 +75,7 @@ class Rules:
         self.labels = cache(self._labels)
 
     def with_windows(self) -> "Rules":
-        """Under these, an axis may change its length from one op to the next."""
+        """The rules for tiles, under which an axis may change its length from op to op."""
         return Rules(self.sizes, self.target, self._splits_draws, self._barred, has_windows=True)
 
     def _labels(self, op: tf.Operation) -> Labels | None:

@@ -19,8 +19,9 @@ from ..._tensorflow.copies import copy_op
 from ..._tensorflow.host import on_host
 from .axes import Axis, Place, Rules, Split, operands, tensor_at
 from .cover import Cover
+from .grouping import Loop
 from .guard import Extents
-from .regions import Loop
+from .sizing import is_awaited
 
 
 class Turn:
@@ -208,18 +209,17 @@ class Turn:
         return tf.reshape(tf.raw_ops.Select(condition=is_own, x=flat, y=zeros), dims)
 
     def _each_turn(self, value: tf.Tensor) -> tf.Tensor:
-        """The same scalar. Grappler would make a tile of a known one a constant, and hold it."""
+        """A scalar, hidden from Grappler, which would make a tile of it a constant and hold it."""
         return tf.where(self._index < 0, tf.zeros_like(value), value)
 
     def _order(self, split: Split, made: tf.Operation) -> None:
         """Runs a tile's ops one by one. Left alone, a crop or a broadcast would be held long."""
-        op, is_gpu = split.op, self._target.on(split.op).is_gpu
+        op, target = split.op, self._target.on(split.op)
         if op.type not in traits.VIEWS:
             self._after_previous(made.outputs[0])
-            # A CPU's cores work on a convolution's two gradients side by side.
-            if is_gpu or (any(split.outputs) and op.type not in traits.PRODUCTS):
+            if is_awaited(split, target):
                 self._previous = made
-        if is_gpu and made.type in traits.WITH_LAYOUT:
+        if target.is_gpu and made.type in traits.WITH_LAYOUT:
             # Grappler would turn it to channels first, and hold tiles in both layouts.
             graphs.shield_from_grappler(made)
 

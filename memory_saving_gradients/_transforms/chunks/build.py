@@ -16,9 +16,9 @@ from ..._tensorflow import concrete, formulas, graphs
 from ..._tensorflow.host import on_host
 from ..edits import Edits
 from .axes import Rules, operands
+from .grouping import Loop
 from .loop import Builder
 from .merging import Chunked
-from .regions import Loop
 from .whole_shapes import WholeShapes
 
 SCOPE = "chunks"
@@ -43,18 +43,18 @@ class Built:
 
         It is set where that takes more memory than was planned.
         """
-        regions, rules, overflows = chunked.regions, chunked.regions.rules, []
-        graph, shapes = regions.loops[0].splits[0].op.graph, WholeShapes(rules, regions.derived)
-        self._gone |= regions.gone
+        grouping, rules, overflows = chunked.grouping, chunked.grouping.rules, []
+        graph, shapes = grouping.loops[0].splits[0].op.graph, WholeShapes(rules, grouping.derived)
+        self._gone |= grouping.gone
         with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
             with graph.name_scope(None), graph.name_scope(SCOPE), graph.device(None):
-                for op in regions.sizers:
+                for op in grouping.sizers:
                     with graph.device(op.device):
                         sizes = _sizes(op, shapes)
                     self.results |= zip(map(key, op.outputs), sizes, strict=True)
                     self._shapes += [t.op.inputs[0] if t.op.type == "Prod" else t for t in sizes]
-                for at, (loop, op) in enumerate(zip(regions.loops, chunked.ops, strict=True)):
-                    progress.say(f"building loop {at + 1} of {len(regions.loops)}")
+                for at, (loop, op) in enumerate(zip(grouping.loops, chunked.ops, strict=True)):
+                    progress.say(f"building loop {at + 1} of {len(grouping.loops)}")
                     with graph.device(op.device):
                         built = Builder(loop, rows[op], rules, shapes)
                         if built.extents.holds is not True:
@@ -145,7 +145,7 @@ def _count_in_int64(shapes: Sequence[tf.Tensor], edits: Edits) -> None:
 
 
 def _call(loop: Loop, built: Builder, traced: Traced) -> list[tf.Tensor]:
-    """As one call, which a gate can hold back and a replay can copy.
+    """Runs a loop as one call, which a gate can hold back and a replay can copy.
 
     A model's blocks are mostly alike. Their loops share a function, which is traced only once.
     """

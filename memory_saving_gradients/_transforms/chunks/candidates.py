@@ -76,7 +76,7 @@ def levels(
 
 
 def _pixels(shape: Sequence[int]) -> set[int]:
-    """As many as it may have, with its channels first, last, or last in groups."""
+    """The pixels that a shape may have, with its channels first, last, or last in groups."""
     leading = {math.prod(shape[:-count]) for count in (1, 2)}
     return {*leading, math.prod([*shape[:1], *shape[2:]])} if len(shape) > 1 else set()
 

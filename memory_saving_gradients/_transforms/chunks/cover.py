@@ -19,7 +19,7 @@ from ..._ops.common.spans import (
 )
 from ..._ops.common.windows import Frames, Lengths, Placed
 from .axes import Place, Rules, Split
-from .regions import Loop
+from .grouping import Loop
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _in_step(needs: Frames, lengths: Lengths) -> Frames:
 
 
 def _fitted(span: Span, length: Any, own: Any) -> Span:
-    """The same span in a tensor of `own` rows, not `length`. One that is broadcast has one row."""
+    """A span of `length` rows, fitted to a tensor of `own` rows. A broadcast one has one row."""
     if is_same(own, length):
         return span
     size = maximum(own - length + span.size, minimum(own, 1))

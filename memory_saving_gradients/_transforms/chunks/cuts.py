@@ -36,13 +36,14 @@ class Cuts:
         self._bytes = rules.sizes.planned.bytes
         forward = [op for op in step.forward if op not in step.early]
         self._forward, self._backward = (
-            _Pass(ops, among, has_halo, rules.sizes.planned) for ops in (forward, _from_seeds(step))
+            _Depths(ops, among, has_halo, rules.sizes.planned)
+            for ops in (forward, _from_seeds(step))
         )
         self.depth = self._forward.deepest
 
     @staticmethod
     def that_matter(cuts: frozenset[Key], large: Container[Key]) -> frozenset[Key]:
-        """Those at or beside a `large` tensor. Two choices that agree on these give like loops."""
+        """The cuts at or beside a `large` tensor. Choices that agree on these give like loops."""
 
         def is_near(op: tf.Operation, index: int) -> bool:
             made = (t for reader in op.outputs[index].consumers() for t in reader.outputs)
@@ -54,7 +55,7 @@ class Cuts:
         return max((self._bytes(op.outputs[index]) for op, index in cuts), default=0)
 
     def every(self, span: int, large: Container[Key], keeps_skips: bool) -> frozenset[Key]:
-        """With at most `span` convolutions from one to the next, and the fewest `large` bytes."""
+        """The cuts with the fewest `large` bytes that lie at most `span` convolutions apart."""
         best: list[tuple[int, list[int]]] = [(0, [])]
         for depth in range(1, self.depth + 1):
             cut = self._forward.cut(depth) if depth < self.depth else ()
@@ -72,7 +73,7 @@ class Cuts:
 
 
 def _from_seeds(step: Step) -> list[tf.Operation]:
-    """Without the ops that only wait for a gradient, such as the `2 * x` of a square's."""
+    """The ops that a gradient flows through. The `2 * x` of a square's only waits for one."""
     found = dict.fromkeys(seed.op for seed in step.seeds)
     for op in step.backward:
         if any(tensor.op in found for tensor in op.inputs):
@@ -80,7 +81,9 @@ def _from_seeds(step: Step) -> list[tf.Operation]:
     return list(found)
 
 
-class _Pass:
+class _Depths:
+    """How many convolutions lie before each op of the forward or of the backward pass."""
+
     def __init__(
         self,
         ops: Sequence[tf.Operation],

@@ -19,9 +19,9 @@ from ..edits import Edits
 from ..protocol import Account, Aim, Building, Choice, Context, Offers, Pass
 from ..size_check import warn_when_unchunked
 from .build import Built, check_order
+from .grouping import NO_RULE
 from .merging import Chunked
 from .offers import Chunking, least_bytes
-from .regions import NO_RULE
 
 # A tensor that is not chunked is named if this many of it would make up the peak.
 _NOTABLE = 10

@@ -18,7 +18,7 @@ from ..._ops.common.spans import Span, is_open, times
 from ..._ops.common.symbols import Dim, Fact
 from ..._ops.common.windows import Stencil
 from .axes import Place, Rules, Split, operands, tensor_at
-from .regions import Loop
+from .grouping import Loop
 from .whole_shapes import WholeShapes
 
 # The two factors that share a dimension with the axis, in the order of `Rules.factors`.

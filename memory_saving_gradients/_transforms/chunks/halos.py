@@ -7,7 +7,7 @@ from ..._ops.common.spans import Span, are_same
 from ..._ops.common.windows import Placed
 from .axes import Place, Rules, Split, tensor_at
 from .cover import planned_cover
-from .regions import Loop
+from .grouping import Loop
 
 # A halo depends on how a tile's ends fall among the strides. Tiles of these rows meet every case.
 _TRIED_ROWS = (1, 2.3, 5.7)
@@ -37,7 +37,7 @@ class Halos:
         }
 
     def share(self, split: Split, at: int) -> float:
-        """Of the rows at one of an op's places."""
+        """The halo's share of the rows at one of an op's places."""
         return self._shares[split, at]
 
     def copies(self, split: Split) -> list[tuple[int, int]]:

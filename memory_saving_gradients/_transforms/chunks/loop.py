@@ -14,8 +14,8 @@ from ..gates import Gate
 from .axes import Axis, Rules, Split, operands
 from .body import Turn, captured, is_short_constant
 from .cover import Cover, chunk_cover, tile_cover
+from .grouping import Loop, untransposed
 from .guard import Guard
-from .regions import Loop, untransposed
 from .results import Listed, Summed, Written
 from .sizing import is_written_in_place
 from .whole_shapes import WholeShapes

@@ -14,14 +14,14 @@ from ..._analysis.step import Merged, Step
 from ..._ops import traits
 from ..._planner.problem import Chunks
 from .axes import operands
-from .regions import Loop, Regions, untransposed
+from .grouping import Grouping, Loop, untransposed
 
 
 @dataclass(frozen=True)
 class Chunked:
     """The part of a change that puts ops into loops."""
 
-    regions: Regions
+    grouping: Grouping
     ops: Sequence[Merged]
     """One for each loop."""
 
@@ -36,7 +36,7 @@ def merged(loop: Loop, chunks: Chunks, seconds: float) -> Merged:
 
 
 def merged_step(step: Step, chunked: Chunked, needed: Iterable[tf.Tensor | tf.Operation]) -> Step:
-    """Each loop runs in the place of the last op that it ends, and what reads it comes after.
+    """The step with each loop in the place of the last op that it ends, and its readers after.
 
     A loss that shares a loop with its gradient so becomes part of the backward pass.
     """
@@ -63,7 +63,7 @@ def merged_step(step: Step, chunked: Chunked, needed: Iterable[tf.Tensor | tf.Op
         backward=[op for op in ops if op in backward],
         early=frozenset(early.intersection(forward)),
         losses=[loss for loss in step.losses if key(loss) in made] or step.seeds,
-        sizers=frozenset(chunked.regions.sizers),
+        sizers=frozenset(chunked.grouping.sizers),
     )
 
 
@@ -71,9 +71,9 @@ def _dependencies(
     chunked: Chunked, needed: Iterable[tf.Tensor | tf.Operation]
 ) -> tuple["nx.DiGraph[int]", list[Any]]:
     """Between all that will run: ops, loops, and (as its key) each shape that is worked out."""
-    regions = chunked.regions
+    grouping = chunked.grouping
     makers = {key(tensor): op for op in chunked.ops for tensor in op.outputs}
-    derived, sizers = set(regions.derived), set(regions.sizers)
+    derived, sizers = set(grouping.derived), set(grouping.sizers)
 
     def values(tensors: Iterable[tf.Tensor]) -> list[Any]:
         return [makers.get(key(tensor), tensor.op) for tensor in tensors]
@@ -95,10 +95,10 @@ def _dependencies(
         if node in sizers:
             return shapes(operands(node))
         if node.type in traits.V1_CONTROL_FLOW:
-            others = (op for op in waited_for(node) if op not in regions.gone)
+            others = (op for op in waited_for(node) if op not in grouping.gone)
             return [*values(t for t in node.inputs if key(t) in makers), *others]
         is_stateful = effects.is_stateful(node.type)
-        waits = (op for op in node.control_inputs if is_stateful or op not in regions.gone)
+        waits = (op for op in node.control_inputs if is_stateful or op not in grouping.gone)
         return [*values(node.inputs), *waits]
 
     nodes: list[Any] = list(

@@ -20,7 +20,7 @@ from ..patterns.stage import FOR_ANY_PLAN, respelled
 from ..protocol import Change, Context, Offers
 from .axes import Axis, Rules
 from .candidates import find_masks, with_masks
-from .regions import LONG_ENOUGH, Refusals, Regions, find_regions, spread
+from .grouping import LONG_ENOUGH, Grouping, Refusals, group_into_loops, spread
 from .survey import Priced, Survey, unpriced_seconds
 from .tile_offers import TileOffers
 
@@ -33,7 +33,7 @@ _FURTHER = 4
 _GOOD_MARGIN, _FORWARD_PASSES = 0.7, 1.3
 # Where recomputing alone cannot leave even that share, they may come to this many.
 _PASSES_IN_NEED = 2
-# The same for a step with no backward pass, which only pays for turns. With twice this and chunks
+# A step with no backward pass may add this share, for turns. With twice this and chunks
 # half the size, a language model's evaluation took up to 1.36x the time, for little less memory.
 _WITHOUT_GRADIENTS = 0.15
 _MOST_TRIES = 4
@@ -46,11 +46,14 @@ def least_bytes(extraction: Extraction) -> int:
     return 2 * extraction.step.target._replace(device=extraction.devices[0]).rates.least_chunk
 
 
-def _rows(regions: Regions | None) -> dict[tf.Operation, int]:
+def _rows(grouping: Grouping | None) -> dict[tf.Operation, int]:
     """The length of the axis, for each op that runs only in loops."""
-    loops = regions.loops if regions else ()
+    loops = grouping.loops if grouping else ()
     return {
-        s.op: loop.length for loop in loops for s in loop.splits if regions and s.op in regions.gone
+        s.op: loop.length
+        for loop in loops
+        for s in loop.splits
+        if grouping and s.op in grouping.gone
     }
 
 
@@ -133,12 +136,12 @@ class Chunking:
 
     def _find(self, least: int | None) -> Priced:
         if least not in self._found:
-            self._found[least] = self.survey.priced(self._regions(least), self._allowed)
+            self._found[least] = self.survey.priced(self._grouping(least), self._allowed)
         return self._found[least]
 
-    def _regions(self, least: int | None) -> Regions | None:
+    def _grouping(self, least: int | None) -> Grouping | None:
         progress.say(f"finding chunks of {format_bytes(least) if least else 'the batch'}")
-        find = partial(find_regions, self.survey.ops, self.survey.needed)
+        find = partial(group_into_loops, self.survey.ops, self.survey.needed)
         if least:
             large = [
                 t for t in self.survey.tensors if self.survey.rules.sizes.planned.bytes(t) >= least
@@ -157,17 +160,17 @@ class Chunking:
         batched = [tensor for tensor in self.survey.tensors if key(tensor) in axes]
         return find(batched, self.survey.rules, {}, axes) if axes else None
 
-    def _stops_at_a_window(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> bool:
+    def _stops_at_a_window(self, grouping: Grouping | None, large: Sequence[tf.Tensor]) -> bool:
         """Whether a large tensor has few chunks or none, beside a slice or a gather."""
-        rows = _rows(regions)
+        rows = _rows(grouping)
         whole = (tensor for tensor in large if rows.get(tensor.op, 1) < LONG_ENOUGH)
         ops = {op for tensor in whole for op in (tensor.op, *tensor.consumers())}
         # Those are left to the search for tiles.
         has_images = any(op.type in traits.ALL_CONVOLUTIONS for op in ops)
         return not has_images and any(map(self._windowed.windows, ops))
 
-    def _spared(self, regions: Regions | None, large: Sequence[tf.Tensor]) -> int:
-        size, rows = self.survey.rules.sizes.planned.bytes, _rows(regions)
+    def _spared(self, grouping: Grouping | None, large: Sequence[tf.Tensor]) -> int:
+        size, rows = self.survey.rules.sizes.planned.bytes, _rows(grouping)
         return sum(size(tensor) for tensor in large if rows.get(tensor.op, 1) >= LONG_ENOUGH)
 
     @cached_property

@@ -18,7 +18,7 @@ from .guard import Extent, Extents
 
 @dataclass(frozen=True)
 class _Result:
-    """Each kind has `empty`, the loop variable's first value, then `add` and `finish`.
+    """One result of a loop. Each kind has `empty`, its first value, then `add` and `finish`.
 
     XLA would make every loop's empty result when the step starts, so those wait at a gate.
     """

@@ -59,14 +59,14 @@ class Sizes:
         return tuple(zip(*[probe.of(tensor) for probe in self._probes], strict=False))
 
     def are_sure(self, op: tf.Operation) -> bool:
-        """Not if a size depends on the data or on a loop, or if the graph leaves a rank open."""
+        """Whether an op's sizes depend on neither the data nor a loop, and its ranks are known."""
         tensors = (*map(through_identities, op.inputs), *op.outputs)
         is_ranked = all(t.op in self._kept or t.shape.rank == len(self.of(t)) for t in tensors)
         is_known = op.type not in traits.SOURCES and op in self.planned
         return is_known and is_ranked and self._unsure.isdisjoint(t.op for t in tensors)
 
     def value(self, tensor: tf.Tensor) -> Any:
-        """Its flat entries at the planned sizes, if they follow from those."""
+        """A tensor's flat entries at the planned sizes, if they follow from those."""
         value = self.planned.value(tensor)
         value = graphs.evaluate(tensor) if value is None else value
         return None if value is None else value.reshape(-1)
@@ -98,7 +98,7 @@ def _probe(ops: Sequence[tf.Operation], planned: Shapes) -> Shapes:
 
 
 def _other(shape: Shape, static: tf.TensorShape, factor: float) -> Shape:
-    """With a larger batch."""
+    """The shape that a larger batch would give."""
     open_ = [True] * len(shape) if static.rank is None else [size is None for size in static]
     return tuple(
         size

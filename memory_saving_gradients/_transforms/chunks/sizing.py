@@ -1,29 +1,25 @@
 """How much memory and time a loop takes, for each size of its chunks."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 
 import tensorflow as tf
 
-from ..._analysis.buffers import Key, key
+from ..._analysis.buffers import Key, is_view, key
 from ..._analysis.scratch import scratch_bytes
 from ..._analysis.shapes import Shapes
 from ..._ops import record_of, traits
 from ..._ops.common.spans import MOST_ENTRIES
 from ..._ops.draws import is_drawn_at_once
-from ..._planner.problem import Chunks
+from ..._planner.body import Body
+from ..._planner.problem import Chunks, Op
 from ..._target import Target
 from .axes import Rules, Split, operands, tensor_at
+from .grouping import Loop
 from .halos import Halos
-from .regions import Loop
 
-# A CPU runs the body's ops side by side, which may add this many of its largest tensors.
-# A GPU runs them in turn. There one is added, for Grappler's copy in another layout, or for the
-# hole that the largest needs: without it, tiles of 2 GiB found none on a 12 GiB card.
-_LAGGING = 2
 # A product packs its whole operand anew for each chunk. On a CPU that took this many plain reads.
 _PACKING = 4
 # Chunks are efficient while their launches and sums add at most this share to a loop's time.
@@ -37,24 +33,19 @@ _LAUNCHES_OF_A_DRAW = 15
 def measure(
     loop: Loop, rules: Rules, price: Callable[[tf.Operation], float]
 ) -> tuple[Chunks, float]:
-    """With the fewest rows that keep the device busy. Also its seconds, without the turns."""
+    """A loop's sizes at the fewest rows that keep the device busy, and its seconds less turns."""
     shapes, target = rules.sizes.planned, rules.target.on(loop.splits[-1].op)
     halos = Halos(loop, rules) if loop.has_windows else None
-    # Tiles' ops wait for each other, and XLA has an order of its own.
-    is_queued = target.is_gpu and not (halos or target.is_compiled)
-    in_order = _breadth_first(loop) if is_queued else loop
-    own = _Tally(in_order, shapes, price, target, halos, lambda *_: 1)
+    own = _TurnCost(loop, shapes, price, target, halos, lambda *_: 1)
     joins = [split.op.outputs[at] for split, at in loop.exits if split.outputs[at]]
-    joined, sums = sum(map(shapes.bytes, joins)), own.sums
+    joined, fixed = sum(map(shapes.bytes, joins)), own.fixed()
     weights = sum(shapes.bytes(tensor) for tensor, axis in loop.entries if not axis)
-    # A sum's next term is there beside it.
-    fixed = (1 if target.is_gpu else 2) * own.kernel + min(sum(sums), _LAGGING * max(sums))
     read_again = (weights + own.copied) * (1 if target.is_gpu else _PACKING)
-    turn = target.rates.seconds(own.launches + len(loop.exits), read_again + 4 * sum(sums))
+    turn = target.rates.seconds(own.launches + len(loop.exits), read_again + 4 * own.summed)
     work = own.work + target.rates.seconds(0, 6 * joined)
     if halos:
-        overlap = _Tally(loop, shapes, price, target, halos, halos.share)
-        fixed, turn = fixed + overlap.peak, turn + overlap.work
+        overlap = _TurnCost(loop, shapes, price, target, halos, halos.share)
+        fixed, turn = fixed + overlap.growing(), turn + overlap.work
     listed = [] if halos else [t for t in joins if not is_written_in_place(t, rules)]
     fixed += 2 * sum(map(shapes.bytes, listed))
     turns = min(_OVERHEAD * work / turn, own.largest / target.rates.least_chunk)
@@ -62,26 +53,15 @@ def measure(
     least_turns = max(math.ceil(entries / MOST_ENTRIES), Chunks.least_turns)
     rows = math.ceil(loop.length / max(int(turns), least_turns))
     lists = 0 if target.is_compiled else len(listed)
-    chunks = Chunks(loop.length, rows, own.largest, own.peak, fixed, turn, lists * _BLOCK)
+    chunks = Chunks(loop.length, rows, own.largest, own.growing(), fixed, turn, lists * _BLOCK)
     return replace(chunks, overlap=halos.rows if halos else 0, least_turns=least_turns), work
 
 
-def _breadth_first(loop: Loop) -> Loop:
-    """A GPU's ops are launched from one queue, which each joins as soon as its inputs are there.
+class _TurnCost:
+    """One turn of a loop in which each op has a `share` of the rows at each of its places.
 
-    So a broadcast that reads nothing large runs when the turn starts, however late it is needed.
-    A draw keeps its place, since it is counted for the whole turn already.
+    It is simulated twice: with the bytes that shrink with the chunk, and with those that do not.
     """
-    depths: dict[tf.Operation, int] = {}
-    for split in loop.splits:
-        op = split.op
-        before = depths if op.type in traits.DRAWS else [t.op for t in operands(op)]
-        depths[op] = 1 + max((depths.get(other, 0) for other in before), default=0)
-    return replace(loop, splits=sorted(loop.splits, key=lambda split: depths[split.op]))
-
-
-class _Tally:
-    """One turn of a loop in which each op has a `share` of the rows at each of its places."""
 
     def __init__(
         self,
@@ -92,74 +72,73 @@ class _Tally:
         halos: Halos | None,
         share: Callable[[Split, int], float],
     ) -> None:
-        self._shapes, self._target, self._is_tiled = shapes, target, bool(halos)
-        is_compiled = target.is_compiled
-        self.largest = self.kernel = self.copied = self.launches = 0
-        self.sums, self.work = [0], 0.0
-        owner: dict[Key, Key] = {}
-        last: dict[Key, int] = {}
-        sliced, alive = {key(t) for t, axis in loop.entries if axis}, dict[Key, int]()
-        for at, split in enumerate(loop.splits):
-            inputs = [owner.get(key(tensor), key(tensor)) for tensor in operands(split.op)]
-            last.update(dict.fromkeys(inputs, at))
-            if is_view(split.op, shapes):
-                owner[key(split.op.outputs[0])] = inputs[0]
-            for place, tensor in enumerate(operands(split.op)):
-                if key(tensor) in sliced and split.inputs[place]:
-                    size = int(shapes.bytes(tensor) * share(split, place))
-                    alive[key(tensor)] = max(size, alive.get(key(tensor), 0))
+        self._shapes, self._target, self._halos, self._share = shapes, target, halos, share
+        self._growing, self._fixed = Body(target.is_compiled), Body(target.is_compiled)
+        self.largest = self.copied = self.launches = self.summed = 0
+        self.work = 0.0
+        for entry, size in self._slices(loop).items():
+            self._growing.add((), {entry: size}, Op())
+        awaited: Key | None = None
+        for split in loop.splits:
+            op = split.op
+            self.launches += bool(price(op)) or not target.is_compiled
+            if is_view(op, shapes) and all(split.outputs):
+                for body in (self._growing, self._fixed):
+                    body.view(key(op.outputs[0]), key(operands(op)[0]))
+                continue
+            self.work += price(op) * share(split, max(split.places()))
+            self._add(split, awaited)
+            awaited = key(op.outputs[0]) if halos and is_awaited(split, target) else awaited
 
-        used = peak = sum(alive.values())
-        drawn = unfolded = 0
-        for at, split in enumerate(loop.splits):
-            op, axes = split.op, split.outputs
-            part = share(split, max(n for n, axis in enumerate((*split.inputs, *axes)) if axis))
-            self.launches += bool(price(op)) or not is_compiled
-            drawn += int(self._drawn(split) * part)
-            is_owner = key(op.outputs[0]) not in owner
-            made = {key(t): shapes.bytes(t) for t in op.outputs if is_owner}
-            if not all(axes):
-                self.sums.append(sum(made.values()))
-            self.work += price(op) * part if made else 0
-            made = {k: int(size * part) for k, size in made.items() if all(axes)}
-            read = {owner.get(key(tensor), key(tensor)) for tensor in operands(op)}
-            dead = [k for k in read if k in alive and last[k] == at]
-            may_reuse = op.type in (traits.ELEMENTWISE if is_compiled else traits.IN_PLACE)
-            is_reused = (
-                may_reuse
-                and made
-                and any(
-                    shapes.bytes(other.outputs[n]) == shapes.bytes(op.outputs[0])
-                    for other, n in dead
-                )
-            )
-            scratch = int(self._scratch(op) * part)
-            unfolded = max(unfolded, scratch if record_of(op).batched else 0)
-            if halos:
-                copies = halos.copies(split)
-                copied = sum(int(size * share(split, place)) for place, size in copies)
-                scratch, self.launches = scratch + copied, self.launches + 2 * len(copies)
-                self.work += target.rates.seconds(0, 2 * copied)
-            size = sum(made.values())
-            is_entropy = op.type == "SparseSoftmaxCrossEntropyWithLogits" and not is_compiled
-            if is_entropy and owner.get(logits := key(operands(op)[0]), logits) in dead:
-                scratch -= made[key(op.outputs[1])]  # It writes its gradient over the logits.
-            peak = max(peak, used + scratch + size - (made[key(op.outputs[0])] if is_reused else 0))
-            alive = {k: n for k, n in (alive | made).items() if last.get(k, at) > at}
-            used, self.largest = sum(alive.values()), max(self.largest, size)
-        if not is_compiled:
-            # On a CPU, a convolution's two gradients also unfold their images side by side.
-            lagging = self.largest * (1 if target.is_gpu else _LAGGING)
-            peak += min(lagging, _side_by_side(loop, shapes, share)) + unfolded * (
-                not target.is_gpu
-            )
-        self.peak = peak + drawn
+    def growing(self) -> int:
+        """The peak of what shrinks with the chunk, at these shares."""
+        # Of a loop's many turns, one is likely to meet a worse order than a step does.
+        return self._growing.peak(more_lagging=1)
+
+    def fixed(self) -> int:
+        """The peak of kernels' own space and of the sums' next terms, however few the rows."""
+        return self._fixed.peak()
+
+    def _slices(self, loop: Loop) -> Counter[Key]:
+        """The bytes that a turn takes out of each entry."""
+        entries, sizes = {key(tensor) for tensor, axis in loop.entries if axis}, Counter[Key]()
+        for split in loop.splits:
+            for at, place in split.places().items():
+                if place[0] in entries and at < len(split.inputs):
+                    size = self._shapes.bytes(tensor_at(place)) * self._share(split, at)
+                    sizes |= {place[0]: int(size)}
+        return sizes
+
+    def _add(self, split: Split, awaited: Key | None) -> None:
+        op, target = split.op, self._target
+        part, reads = self._share(split, max(split.places())), [*map(key, operands(op))]
+        # A cross-entropy writes its second result, the gradient, over the logits.
+        sizes = dict(Counter({key(t): self._shapes.bytes(t) for t in op.outputs}).most_common())
+        reusing = traits.ELEMENTWISE if target.is_compiled else traits.IN_PLACE | traits.OVER_LOGITS
+        like = Op(in_place=op.type in reusing, is_queued=target.is_gpu)
+        is_summed, nothing = not all(split.outputs), dict.fromkeys(sizes, 0)
+        made = nothing if is_summed else {name: int(size * part) for name, size in sizes.items()}
+        fixed, growing = self._scratch(op)
+        scratch = int((growing + self._drawn(split)) * part) + self._copies(split)
+        self._growing.add(reads, made, replace(like, scratch=scratch), awaited)
+        self._fixed.add(
+            reads, sizes if is_summed else nothing, replace(like, scratch=fixed), awaited
+        )
+        self.largest = max(self.largest, sum(made.values()))
+        if is_summed:
+            self._fixed.add(sizes, {}, like)
+            self.summed += sum(sizes.values())
+
+    def _copies(self, split: Split) -> int:
+        """The bytes of the crops and masks that a tile's op needs. Counts their time too."""
+        copies = self._halos.copies(split) if self._halos else []
+        copied = sum(int(size * self._share(split, at)) for at, size in copies)
+        self.launches += 2 * len(copies)
+        self.work += self._target.rates.seconds(0, 2 * copied)
+        return copied
 
     def _drawn(self, split: Split) -> int:
-        """A draw's kernel rounds the size up, and the chunk is a copy.
-
-        It reads nothing, so it may run at any time in the turn.
-        """
+        """A draw's kernel rounds the size up, and the chunk is a copy."""
         op, axis = split.op, split.outputs[0]
         if op.type not in traits.DRAWS or not axis or self._target.is_compiled:
             return 0
@@ -167,43 +146,27 @@ class _Tally:
         self.launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(self._target) else runs)
         return is_drawn_at_once(self._target) * self._shapes.bytes(op.outputs[0]) * 5 // 4
 
-    def _scratch(self, op: tf.Operation) -> int:
-        """What shrinks with the chunk. The rest goes to `kernel`."""
+    def _scratch(self, op: tf.Operation) -> tuple[int, int]:
+        """An op's scratch space: what it takes however few the rows are, and the rest."""
         target, in_a_loop = self._target, record_of(op).loop_scratch
-        (scratch, workspace), fixed = scratch_bytes(op, self._shapes, target), 0
+        scratch, workspace = scratch_bytes(op, self._shapes, target)
         if target.is_gpu and (target.is_compiled or op.type in traits.ALL_CONVOLUTIONS):
-            fixed, scratch = workspace, scratch - workspace
-        elif target.has_native_cpu_kernels and in_a_loop:
-            fixed, scratch, copied = in_a_loop(op, self._shapes, target, self._is_tiled)
+            return workspace, scratch - workspace
+        if target.has_native_cpu_kernels and in_a_loop:
+            fixed, growing, copied = in_a_loop(op, self._shapes, target, bool(self._halos))
             self.copied += copied
-        self.kernel = max(self.kernel, fixed)
-        return scratch
+            return fixed, growing
+        return 0, scratch
 
 
-def _side_by_side(loop: Loop, shapes: Shapes, share: Callable[[Split, int], float]) -> int:
-    """The bytes of the ops that may run in either order. In a plain chain, no op can lag."""
-    sizes, reach = [], dict[tf.Operation, int]()
-    for at, split in enumerate(loop.splits):
-        tensors, axes = (*operands(split.op), *split.op.outputs), (*split.inputs, *split.outputs)
-        own = (shapes.bytes(t) * share(split, n) for n, t in enumerate(tensors) if axes[n])
-        sizes.append(0 if is_view(split.op, shapes) else int(max(own)))
-        before = (reach.get(tensor.op, 0) for tensor in operands(split.op))
-        reach[split.op] = reduce(or_, before, 1 << at)
-    # Of two ops that do not wait for each other, the smaller is what the other order may add.
-    return sum(
-        max(
-            (min(size, sizes[other]) for other in range(at) if not reach[split.op] >> other & 1),
-            default=0,
-        )
-        for at, (split, size) in enumerate(zip(loop.splits, sizes, strict=True))
-    )
+def is_awaited(split: Split, target: Target) -> bool:
+    """Whether a tile's later ops wait for this one.
+
+    A CPU's cores work on a convolution's two gradients side by side.
+    """
+    return target.is_gpu or (any(split.outputs) and split.op.type not in traits.PRODUCTS)
 
 
 def is_written_in_place(result: tf.Tensor, rules: Rules) -> bool:
     """A small one is joined through a list and a transpose: quicker, but two more copies."""
     return rules.sizes.planned.bytes(result) >= 2 * rules.target.on(result.op).rates.least_chunk
-
-
-def is_view(op: tf.Operation, shapes: Shapes) -> bool:
-    is_same = bool(op.inputs) and shapes.elements(op.inputs[0]) == shapes.elements(op.outputs[0])
-    return op.type in traits.VIEWS or (op.type in traits.MAYBE_VIEWS and is_same)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ..._analysis import costs, effects, recomputable
-from ..._analysis.buffers import Key, key
+from ..._analysis.buffers import Key, is_view, key
 from ..._analysis.extract import Extraction, Reading
 from ..._analysis.step import parents_first, walk_back
 from ..._ops import traits
@@ -23,10 +23,10 @@ from ..edits import Edits
 from ..protocol import Change
 from .axes import Rules
 from .candidates import like_weights
+from .grouping import Grouping, Refusals
 from .merging import Chunked, merged, merged_step
-from .regions import Refusals, Regions
 from .sizes import Sizes
-from .sizing import is_view, measure
+from .sizing import measure
 
 # Loops end fusions and overlaps that no price shows. So they count as this share of the step.
 _UNPRICED = 0.03
@@ -62,12 +62,12 @@ class Survey:
         finally:
             edits.undo()
 
-    def priced(self, regions: Regions | None, allowed: float) -> Priced:
+    def priced(self, grouping: Grouping | None, allowed: float) -> Priced:
         """The rows are offered so that the loops add at most `allowed` seconds, if they can."""
-        if regions is None:
+        if grouping is None:
             return Priced(math.inf, tuple)
-        measures = [measure(loop, regions.rules, self.price) for loop in regions.loops]
-        spared = sum(map(self.price, regions.gone))
+        measures = [measure(loop, grouping.rules, self.price) for loop in grouping.loops]
+        spared = sum(map(self.price, grouping.gone))
         extra = max(sum(work for _, work in measures) - spared, 0)
         # Where the least efficient chunks take a little too long, larger ones may not.
         tries = [
@@ -79,11 +79,11 @@ class Survey:
 
         @cache
         def offers() -> Sequence[Offer[Change]]:
-            progress.say(f"weighing {len(regions.loops)} loops over chunks")
+            progress.say(f"weighing {len(grouping.loops)} loops over chunks")
             works = (work for _, work in measures)
             with self.swapped():
-                ops = [*map(merged, regions.loops, tries[at], works)]
-                chunked = Chunked(regions, ops)
+                ops = [*map(merged, grouping.loops, tries[at], works)]
+                chunked = Chunked(grouping, ops)
                 extraction = self.reading.extract(
                     merged_step(self.reading.step, chunked, self.needed)
                 )
@@ -122,7 +122,7 @@ class Survey:
 
     @cached_property
     def tensors(self) -> list[tf.Tensor]:
-        """Those of the step that the user has not asked to keep, and what is made of them."""
+        """The step's tensors that the user has not asked to keep, and what is made of them."""
         reading, step = self.reading, self.reading.step
         own = {*step.forward, *step.backward}
         for op in () if step.surroundings else self.ops:
@@ -149,7 +149,7 @@ class Survey:
         return {op: own.cost for op, own in zip(plain.ops, plain.problem.ops, strict=True)}
 
     def price(self, op: tf.Operation) -> float:
-        """As the planner has it, and so with XLA's fusions."""
+        """An op's seconds as the planner has them, and so with XLA's fusions."""
         shapes = self.rules.sizes.planned
         if op in self._costs:
             return self._costs[op]

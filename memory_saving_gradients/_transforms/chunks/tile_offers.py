@@ -17,7 +17,7 @@ from ..patterns.stage import FOR_TILES, respelled
 from .axes import Rules
 from .candidates import levels
 from .cuts import Cuts
-from .regions import find_regions
+from .grouping import group_into_loops
 from .survey import Priced, Survey
 
 # The convolutions in a run that is computed again for its gradient. A run of 1 is not.
@@ -46,13 +46,13 @@ class TileOffers:
             yield self._find(self._layout(0, span, keeps_skips=span > 1))
 
     def leads(self, seconds: float) -> Iterator[Item]:
-        """They count as `seconds` at least, so that a limit which is met sooner tries none."""
+        """Yields leads to tiles, ranked at `seconds` or more. A limit met sooner follows none."""
         seen = set[_Layout]()
         for (level, large), keeps_skips in product(enumerate(self._levels), (False, True)):
             left = self._cuts.largest(set(map(key, self._survey.tensors)) - set(map(key, large)))
             # One run through the whole network recomputes nothing, and so may beat shorter ones.
             whole = [span for span in _SPANS if span >= self._cuts.depth][:1]
-            for spans in ([1] * (not keeps_skips), whole, _SPANS):
+            for spans in ([] if keeps_skips else [1], whole, _SPANS):
                 layouts = dict.fromkeys(self._layout(level, span, keeps_skips) for span in spans)
                 if chain := [layout for layout in layouts if layout not in seen]:
                     seen.update(chain)
@@ -93,7 +93,7 @@ class TileOffers:
             progress.say(f"finding tiles, try {len(self._found) + 1}")
             survey, large = self._survey, self._levels[layout.level]
             with survey.swapped():
-                found = find_regions(
+                found = group_into_loops(
                     survey.ops, survey.needed, large, self._rules, {}, None, layout.cuts
                 )
                 form = found and tuple(tuple(loop.splits) for loop in found.loops)

@@ -42,7 +42,7 @@ def open_pair(
         with graph.name_scope(None), graph.name_scope(f"{stock.name}_replayed"):
             with tf.device(stock.device or None):
                 try:
-                    build = _Loop(opening, planner).build if pair.is_loop else None
+                    build = _OverSegments(opening, planner).build if pair.is_loop else None
                     results = build() if build else _branches(opening, planner)
                 finally:
                     loops.redefine(pair.forward)
@@ -127,7 +127,7 @@ def _branches(opening: Opening, planner: BodyPlanner | None) -> dict[int, tf.Ten
     return dict(enumerate(loops.branch(stock.inputs[0], sides, stock.type.endswith("Case"))))
 
 
-class _Loop:
+class _OverSegments:
     """Runs over the segments, last first. Its first variable counts the iterations done."""
 
     def __init__(self, opening: Opening, planner: BodyPlanner | None) -> None:

@@ -21,7 +21,7 @@ class LoopsPass(Pass):
         return Openings(self.context)
 
     def offer(self, aim: Aim, before: Offers) -> Offers:
-        """From the fewest openings that the aim needs to the most that it can use."""
+        """Offers from the fewest openings that the aim needs to the most that it can use."""
         openings = self._openings
         if aim is Aim.DEFAULT:
             most = openings.by_rule(self.context.plain.schedule.peak)

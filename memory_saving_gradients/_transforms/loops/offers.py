@@ -109,7 +109,7 @@ class Openings:
         return self._with_plans(list(filter(_has_marks, self.all)), _SHARES[-1], 0)
 
     def by_rule(self, plain_peak: int) -> list[Opening]:
-        """Those that the default's peak is taken with."""
+        """The openings that the default's peak is taken with."""
         if sum(opening.saved for opening in self.all) < _WORTHWHILE * plain_peak or not self.all:
             return []
         chosen, peak = self.all, self.offer(self.all).lowest.peak
@@ -137,7 +137,7 @@ class Openings:
         return offer.pair.is_loop and most_trips(offer.pair.forward, self._shapes) is None
 
     def _with_plans(self, offers: list[Opening], share: float, peak: int) -> list[Opening]:
-        """The same, with a plan of its own for each body that makes up much of the peak."""
+        """The openings, with a plan of its own for each body that makes up much of the peak."""
         planned = []
         for offer in offers:
             single = each_step(offer.pair, self._shapes)

@@ -41,7 +41,7 @@ class Opening:
 
 def each_step(pair: Pair, shapes: Shapes) -> Opening:
     replays, count = pair.replays(), trips(pair.forward, shapes)
-    sizes = [_Sizes.of(pair, replay, shapes) for replay in replays]
+    sizes = [_Iteration.of(pair, replay, shapes) for replay in replays]
     return Opening(
         pair,
         replays,
@@ -58,7 +58,7 @@ def leanest(pair: Pair, shapes: Shapes) -> Opening:
     if not pair.is_loop:
         return single
     replays, count = pair.replays(is_chained=True), trips(pair.forward, shapes)
-    size = _Sizes.of(pair, replays[0], shapes)
+    size = _Iteration.of(pair, replays[0], shapes)
     # The kept carries and one segment's tensors are least in sum where they are equal.
     ratio = max(size.carry, 1) / max(size.freed, 1)
     if most_trips(pair.forward, Shapes([], {}, 1)) is None:
@@ -73,15 +73,15 @@ def leanest(pair: Pair, shapes: Shapes) -> Opening:
 
 
 @dataclass(frozen=True)
-class _Sizes:
-    """Of one iteration."""
+class _Iteration:
+    """The bytes that one iteration frees if it is replayed, carries, and must record."""
 
     freed: int
     carry: int
     records: int
 
     @classmethod
-    def of(cls, pair: Pair, replay: Replay, shapes: Shapes) -> "_Sizes":
+    def of(cls, pair: Pair, replay: Replay, shapes: Shapes) -> "_Iteration":
         body = replay.body
         inner = shapes.inside(pair.forward, body)
         varying = [i for i in replay.inputs if pair.is_loop and not contents.is_invariant(body, i)]

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from ..._analysis.bodies import running_bytes
+from ..._analysis.scratch import running_bytes
 from ..._analysis.shapes import Shapes
 from ..._ops import traits
+from ..._target import Target
 from ..._tensorflow import graphs
 
 
@@ -16,6 +17,6 @@ def pace_loops(ops: Iterable[tf.Operation], shapes: Shapes, spare: float) -> Non
     What needs no carry runs ahead, as an LSTM's product with its input does by 32 steps in Keras.
     """
     for loop in (op for op in ops if op.type in traits.LOOPS):
-        most = 1 + int(max(spare, 0) // max(running_bytes(loop, shapes), 1))
+        most = 1 + int(max(spare, 0) // max(running_bytes(loop, shapes, Target.of(loop.graph)), 1))
         if most < loop.get_attr("parallel_iterations"):
             graphs.set_attribute(loop, "parallel_iterations", most)

@@ -29,7 +29,7 @@ IsKept = Callable[[tf.Operation], bool]
 
 @dataclass(frozen=True)
 class Replay:
-    """Of a loop's body, or of one branch."""
+    """What it takes to run a loop's body, or one branch, again."""
 
     body: tf.Graph
     gradient_body: tf.Graph

@@ -7,7 +7,7 @@ its length. If the slices cover the tensor and do not overlap, their sum is thei
 import tensorflow as tf
 
 from ..._analysis.extract import Reading
-from ..._ops.slices import run_of
+from ..._ops.slices import filled_rows
 from ..._tensorflow import graphs
 from ..edits import Edits
 from .scopes import beside
@@ -24,7 +24,7 @@ def join(reading: Reading, least_bytes: int, edits: Edits) -> None:
             or reading.shapes.bytes(op.outputs[0]) < least_bytes
         ):
             continue
-        found = [(term, run_of(term.op, op.outputs[0].shape)) for term in _terms(op)]
+        found = [(term, filled_rows(term.op, op.outputs[0].shape)) for term in _terms(op)]
         runs = sorted((run for _, run in found if run), key=lambda run: run.rows.start)
         if len(runs) < _LEAST_SLICES or op.control_inputs:
             continue

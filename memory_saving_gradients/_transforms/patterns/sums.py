@@ -34,7 +34,7 @@ def take_apart(reading: Reading, least_bytes: int, edits: Edits) -> None:
 def _linear_readers(
     total: tf.Operation, among: dict[tf.Operation, None], is_large: Callable[[tf.Tensor], bool]
 ) -> list[tf.Operation]:
-    """Each after its input, as far as the first small results. None at all if one is not linear."""
+    """A sum's readers in order, as far as the first small results. Empty if one is not linear."""
     found = [total]
     for op in found:
         if op.outputs and is_large(op.outputs[0]):

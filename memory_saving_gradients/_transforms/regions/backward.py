@@ -19,6 +19,7 @@ from ..._target import Target
 from ..._tensorflow import formulas, graphs
 from ..._tensorflow.copies import copy_op, dummy
 from ..._tensorflow.differentiation import Request
+from .. import fills
 from ..edits import Edits
 from ..fallback import surviving
 from ..gates import SCOPE, Gate, hold_in_place, hold_wide, loose_ends
@@ -49,6 +50,8 @@ class _BackwardPass:
         self._demands = Demands(graph, effects.is_stateful)
         self._seeds: set[tf.Operation] = set()
         self._unawaited: list[tf.Operation] = []
+        self._stretches: list[tuple[tf.Tensor, list[tf.Operation]]] = []
+        """Each gradient that opens a region's gate, with the ops that run behind that gate."""
 
     def _dropped(self, region: Region) -> frozenset[tf.Operation]:
         """What leaves a region is kept, whether it is returned or passed to `add_loss`."""
@@ -82,14 +85,23 @@ class _BackwardPass:
                 for height in sorted({region.height for region in self._regions}):
                     level = [region for region in self._regions if region.height == height]
                     self._recompute(level, tensors_in(gradients, graph))
-        if not is_apart:
-            self._gradient_ops.update(self._new_ops())
-            return gradients
         for stand_in in self._stand_ins.values():
             if readers := stand_in.consumers():
                 original = graph.capture(self._originals[key(stand_in)])
                 graphs.rewire_readers(stand_in, original, readers)
-        return self._after_loose_ends(gradients)
+        with surviving(graph), graphs.no_control_dependencies(graph):
+            self._guard_fills()
+        if is_apart:
+            return self._after_loose_ends(gradients)
+        self._gradient_ops.update(self._new_ops())
+        return gradients
+
+    def _guard_fills(self) -> None:
+        """Hangs each fill on a gradient that it waits for anyway. No stand-in may be left."""
+        seen, target = set[tf.Operation](), Target.of(self._graph)
+        for gradient, ops in self._stretches:
+            fills.hang_on(gradient, [op for op in ops if op not in seen], target, Edits())
+            seen.update(ops)
 
     def _new_ops(self) -> list[tf.Operation]:
         return list(self._graph.get_operations()[self._start :])
@@ -134,7 +146,7 @@ class _BackwardPass:
             if op in needed:
                 by_rank[rank].append(op)
 
-        self._unawaited = []
+        self._unawaited, returned = [], {tensor.op for tensor in results}
         for rank in sorted(reads, reverse=True):
             entering = [
                 tensor
@@ -142,7 +154,12 @@ class _BackwardPass:
                 for tensor in op.inputs
                 if ranks.get(tensor.op, -1) > rank and key(tensor) not in self._originals
             ]
-            self._replay(level[rank], reads[rank], self._latest(entering, lateness))
+            behind = by_rank[rank] + [
+                op
+                for op in _own_inputs(by_rank[rank], needed)
+                if op in ranks and op not in returned
+            ]
+            self._replay(level[rank], reads[rank], self._latest(entering, lateness), behind)
             self._unawaited += loose_ends(by_rank[rank])
 
     def _parents_among(self, new: list[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
@@ -191,7 +208,9 @@ class _BackwardPass:
         region: Region,
         reads: list[tuple[tf.Operation, int, tf.Tensor]],
         entering: list[tf.Tensor],
+        behind: list[tf.Operation],
     ) -> None:
+        """Points the `reads` at copies. `behind` has the gradient ops that may wait for those."""
         given = self._demands.common([op for op, _, _ in reads])
 
         def may_wait_for(op: tf.Operation) -> bool:
@@ -204,6 +223,9 @@ class _BackwardPass:
             return
         gate = Gate(after, region.is_compiled or Target.of(self._graph).may_be_compiled)
         copies = self._copy(self._regions[region], [original for _, _, original in reads], gate)
+        if not gate.by_data and tf.is_symbolic_tensor(after[0]):
+            copied = dict.fromkeys(copy.op for copy in copies.values())
+            self._stretches.append((after[0], [*copied, *behind]))
         move = Edits().redirect if self._graph is self._forward else graphs.rewire
         for op, index, original in reads:
             move(op, index, copies[key(original)])
@@ -249,6 +271,17 @@ class _BackwardPass:
             return gate.passed(gradient)
 
         return tf.nest.map_structure(held, gradients)
+
+
+def _own_inputs(ops: list[tf.Operation], needed: set[tf.Operation]) -> list[tf.Operation]:
+    """The `needed` ops that these read, and that no other of the `needed` reads."""
+    own = set(ops)
+    parents = {t.op: None for op in ops for t in op.inputs if t.op in needed and t.op not in own}
+    return [
+        parent
+        for parent in parents
+        if all(own.issuperset(needed.intersection(t.consumers())) for t in parent.outputs)
+    ]
 
 
 def _reachable(

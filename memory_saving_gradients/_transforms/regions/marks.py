@@ -26,7 +26,7 @@ class Region:
 
 
 def regions_of(graph: tf.Graph) -> list[Region]:
-    """In the order in which they ended."""
+    """A graph's regions, in the order in which they ended."""
     return graphs.attached(graph, "regions", list)
 
 

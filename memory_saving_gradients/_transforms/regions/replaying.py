@@ -88,7 +88,7 @@ class Blank(eager.Alias):
             return tf.zeros(self.shape, self.dtype)
 
 
-class _Pass:
+class _Copies:
     """The copies that one backward pass holds for formulas that have yet to run."""
 
     def __init__(self) -> None:
@@ -129,7 +129,7 @@ class _Pass:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.current = _Pass()
+        self.current = _Copies()
 
 
 _thread = _Thread()
@@ -137,7 +137,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def backward_pass() -> Iterator[None]:
-    outer, _thread.current = _thread.current, _Pass()
+    outer, _thread.current = _thread.current, _Copies()
     try:
         yield
     finally:

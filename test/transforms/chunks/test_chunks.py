@@ -210,7 +210,7 @@ def test_a_budget_takes_a_whole_model_a_few_examples_at_a_time_and_recomputes_no
     assert not [name for name in plan.recomputed if "MatMul" in name]
 
 
-def test_batch_statistics_end_a_region():
+def test_batch_statistics_end_a_loop():
     ws = [tf.Variable(normal(64, 64, seed=seed) / 8) for seed in range(6)]
 
     def step(gradients, x):

@@ -4,6 +4,13 @@ A *sink* reads a large tensor and gives a small one. It goes into a loop with al
 that it depends on. Sinks share a loop if they share work and neither needs the other's result. So
 attention gets one loop for its forward pass and one for its backward pass, which recomputes. A
 loss shares one loop with its gradient and its metrics, and nothing is recomputed.
+
+Take `p = softmax(q @ k)` and `y = p @ v`, in which the scores, `p` and their gradients are large.
+The sinks make `y` and the gradients of `v`, `q` and `k`. Walking back from the last:
+
+1. The gradient of `k` needs the scores, `p` and their gradients. Those ops start a loop.
+2. The gradients of `q` and `v` need the same product `q @ k`, and join that loop.
+3. `y` needs it too. But the loop reads the gradient of `y`, so `y` gets a loop of its own.
 """
 
 import re
@@ -42,6 +49,8 @@ Refusals = dict[Key, str]
 
 @dataclass(eq=False)
 class Loop:
+    """Ops that run a chunk at a time, along one axis."""
+
     length: int
     """The planned size of the axis."""
     splits: list[Split] = field(default_factory=list)
@@ -61,7 +70,9 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Regions:
+class Grouping:
+    """A step's loops over chunks, and what they change outside them."""
+
     rules: Rules
     loops: Sequence[Loop]
     gone: frozenset[tf.Operation]
@@ -99,7 +110,7 @@ def untransposed(loop: Loop, entry: tf.Tensor) -> tf.Tensor | None:
     )
 
 
-def find_regions(
+def group_into_loops(
     ops: Sequence[tf.Operation],
     needed: Sequence[tf.Tensor | tf.Operation],
     large: Iterable[tf.Tensor],
@@ -107,10 +118,11 @@ def find_regions(
     refusals: Refusals,
     given: dict[Key, Axis] | None = None,
     cuts: frozenset[Key] | None = None,
-) -> Regions | None:
-    """`ops` come after their parents. `given` fixes each large tensor's axis.
+) -> Grouping | None:
+    """The loops that keep the `large` tensors from existing whole, or None if there are none.
 
-    The `cuts` stay whole, and loops start from them. The planner judges whether such loops pay.
+    `ops` come after their parents. `given` fixes each large tensor's axis. The `cuts` stay whole,
+    and loops start from them. The planner judges whether such loops pay.
     """
     shapes = WholeShapes(rules)
     may_join = cache(lambda op: rules.has_rule(op) and shapes.can_tell(op))
@@ -121,11 +133,11 @@ def find_regions(
         else:
             refusals.setdefault(key(tensor), f"comes from {_named(tensor.op)}{NO_RULE}")
     for left in reversed(range(_ROUNDS)):
-        finder = _Finder(ops, inside, rules, may_join, given, refusals, cuts)
-        regions = finder.run(needed, is_hasty=left < _ROUNDS // 2)
-        if not finder.whole:
-            return regions if regions.loops else None
-        inside -= finder.whole
+        grouper = _Grouper(ops, inside, rules, may_join, given, refusals, cuts)
+        grouping = grouper.run(needed, is_hasty=left < _ROUNDS // 2)
+        if not grouper.whole:
+            return grouping if grouping.loops else None
+        inside -= grouper.whole
     return None
 
 
@@ -174,7 +186,7 @@ def _has_length(loop: Loop, rules: Rules) -> bool:
 
 
 @dataclass
-class _Node:
+class _Needs:
     """A split with all that it needs. Sets of nodes and of sinks are the bits of integers."""
 
     bit: int
@@ -190,13 +202,17 @@ class _Node:
 
 @dataclass(eq=False)
 class _Group:
+    """The sinks that share a loop so far."""
+
     closure: int = 0
     sinks: int = 0
     after: int = 0
     exits: list[tuple[Split, int]] = field(default_factory=list)
 
 
-class _Finder:
+class _Grouper:
+    """One round of the search. `whole` gathers the large tensors that it could not keep inside."""
+
     def __init__(
         self,
         ops: Sequence[tf.Operation],
@@ -212,7 +228,7 @@ class _Finder:
         self._ops, self._inside, self._rules, self._may_join = ops, inside, rules, may_join
         self._bytes = rules.sizes.planned.bytes
         self.whole: set[Key] = set()
-        self._nodes: dict[Split, _Node | None] = {}
+        self._nodes: dict[Split, _Needs | None] = {}
         self._splits: list[Split] = []
         self._place = {op: at for at, op in enumerate(ops)}
         self._products = 0
@@ -290,7 +306,7 @@ class _Finder:
             or not any(key(t) in self._shape_after for t in before.outputs)
         ]
 
-    def _node(self, root: Split) -> _Node | None:
+    def _node(self, root: Split) -> _Needs | None:
         pending = [root]
         while pending:
             split = pending[-1]
@@ -314,7 +330,7 @@ class _Finder:
         is_tied = reader in self._tied or reader.type in traits.POOLING_GRADIENTS
         return key(tensor) in self._near and (is_tied or key(tensor) not in (self._cuts or ()))
 
-    def _made(self, split: Split, children: list[Split | None]) -> _Node | None:
+    def _made(self, split: Split, children: list[Split | None]) -> _Needs | None:
         op, closure, after, spoiled, entries = split.op, 0, 0, 0, []
         for tensor, axis, child in zip(operands(op), split.inputs, children, strict=True):
             if child and (node := self._nodes[child]) and child.op.device == op.device:
@@ -334,9 +350,9 @@ class _Finder:
         self._products |= bit if op.type in traits.PRODUCTS else 0
         nodes = (self._nodes[child] for child in children if child)
         fresh = reduce(or_, (n.bit | n.fresh for n in nodes if n and n.after == after), 0)
-        return _Node(bit, closure | bit, after, entries, spoiled, fresh)
+        return _Needs(bit, closure | bit, after, entries, spoiled, fresh)
 
-    def run(self, needed: Sequence[tf.Tensor | tf.Operation], is_hasty: bool) -> Regions:
+    def run(self, needed: Sequence[tf.Tensor | tf.Operation], is_hasty: bool) -> Grouping:
         """Walks back from what is needed, and so leaves out all that only a loop's ops read."""
         live = {
             key(effects.through_identities(t)) for t in needed if not isinstance(t, tf.Operation)
@@ -360,7 +376,7 @@ class _Finder:
                 self._join(groups, split, node, wanted)
                 if sum(g.closure.bit_count() for g in groups) > _MOST_REPEATS * len(self._splits):
                     self._refuse(self._inside, "would be computed anew in too many loops")
-                    return Regions(self._rules, [], frozenset(), [], [])
+                    return Grouping(self._rules, [], frozenset(), [], [])
                 gone.add(op)
                 new = [self._splits[at] for at in _bits(node.closure & ~seen)]
                 seen |= node.closure
@@ -388,7 +404,7 @@ class _Finder:
                 self._refuse(map(key, made), "has its axis merged with sizes that are open")
             elif spared < _LEAST_GAIN * joined and self._cuts is None:
                 self._refuse(map(key, made), "would leave a result that is nearly as large")
-        return Regions(self._rules, loops, frozenset(gone), sizers[::-1], list(self._shape_after))
+        return Grouping(self._rules, loops, frozenset(gone), sizers[::-1], list(self._shape_after))
 
     def _hold(self, reads: list[tuple[tf.Operation, tf.Tensor]]) -> None:
         for op, tensor in (read for read in reads if key(read[1]) in self._inside):
@@ -433,7 +449,7 @@ class _Finder:
                     ranks[split] = node.spoiled, not any(self._shares(g, node) for g in groups)
         return min(ranks, key=ranks.__getitem__, default=None)
 
-    def _shares(self, group: _Group, node: _Node) -> bool:
+    def _shares(self, group: _Group, node: _Needs) -> bool:
         """Every layer reads one mask, and that is no reason to share a loop."""
         if self._cuts is not None and node.fresh:
             # Or a filter's gradient could wait for the next layer's loop, and hold its own input.
@@ -441,7 +457,7 @@ class _Finder:
         return bool(group.closure & ((node.closure & self._products & ~node.bit) or node.closure))
 
     def _join(
-        self, groups: list[_Group], split: Split, node: _Node, wanted: list[tf.Tensor]
+        self, groups: list[_Group], split: Split, node: _Needs, wanted: list[tf.Tensor]
     ) -> None:
         joined = _Group(node.closure, self._sinks[split.op], node.after)
         joined.exits = [(split, t.value_index) for t in wanted if key(t) not in self._inside]
