@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from . import ordering
 from .problem import Op, Problem
@@ -22,7 +23,7 @@ class Body:
     def add(
         self,
         reads: Iterable[Hashable],
-        makes: Mapping[Hashable, int],
+        makes: Mapping[Any, int],
         like: Op,
         after: Hashable = None,
     ) -> None:
