@@ -5,7 +5,6 @@ import tensorflow as tf
 from .._ops import record_of, traits
 from .._ops.common.record import Scratch
 from .._planner.body import Body
-from .._planner.problem import Op
 from .._target import Target
 from .._tensorflow import cards, graphs
 from .._tensorflow.loops import written_handles
@@ -61,9 +60,9 @@ def running_bytes(op: tf.Operation, shapes: Shapes, target: Target) -> int:
 
 
 def _peak(op: tf.Operation, graph: tf.Graph, shapes: Shapes, target: Target) -> int:
-    is_loop, body = op.type in traits.LOOPS, Body(target.is_compiled)
+    is_loop, body = op.type in traits.LOOPS, Body(target.is_compiled, target.is_gpu)
     carries = (t for at, t in enumerate(graph.inputs) if is_loop and not is_invariant(graph, at))
-    body.add((), {key(tensor): shapes.bytes(tensor) for tensor in carries}, Op())
+    body.add((), {key(tensor): shapes.bytes(tensor) for tensor in carries})
     results, hidden = {key(viewed(tensor)) for tensor in graph.outputs}, 0
     live = walk_back([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
     for inner in parents_first(graph.get_operations(), live):
@@ -79,6 +78,6 @@ def _peak(op: tf.Operation, graph: tf.Graph, shapes: Shapes, target: Target) -> 
             t for t in inner.outputs if key(t) not in results and inner.type not in traits.FETCHES
         ]
         scratch = scratch_bytes(inner, shapes, target._replace(is_compiled=False)).size
-        like = Op(scratch=scratch, in_place=inner.type in traits.IN_PLACE, is_queued=target.is_gpu)
-        body.add(map(key, inner.inputs), {key(t): shapes.bytes(t) for t in own}, like)
+        made = {key(tensor): shapes.bytes(tensor) for tensor in own}
+        body.add(map(key, inner.inputs), made, scratch, inner.type in traits.IN_PLACE)
     return body.peak() + hidden

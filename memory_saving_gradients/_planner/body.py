@@ -12,9 +12,9 @@ from .simulator import simulate
 class Body:
     """Is told the ops in an order that they can run in. Any hashable value names a tensor."""
 
-    def __init__(self, is_serial: bool) -> None:
-        """`is_serial` is as a `Problem` has it."""
-        self._is_serial = is_serial
+    def __init__(self, is_serial: bool, is_queued: bool) -> None:
+        """`is_serial` is as a `Problem` has it, and `is_queued` as an `Op` does."""
+        self._is_serial, self._is_queued = is_serial, is_queued and not is_serial
         self._ops: list[Op] = []
         self._sizes: list[int] = []
         self._makers: list[int] = []
@@ -24,10 +24,11 @@ class Body:
         self,
         reads: Iterable[Hashable],
         makes: Mapping[Any, int],
-        like: Op,
+        scratch: int = 0,
+        in_place: bool = False,
         after: Hashable = None,
     ) -> None:
-        """Adds an op that `makes` tensors of these bytes, and has its other fields from `like`.
+        """Adds an op that `makes` tensors of these bytes.
 
         What no op has made is free to read. The op also waits for the maker of `after`, if any.
         """
@@ -37,7 +38,9 @@ class Body:
         self._numbers.update(zip(makes, outputs, strict=True))
         self._sizes += makes.values()
         self._makers += [len(self._ops) for _ in makes]
-        self._ops.append(replace(like, inputs=inputs, outputs=tuple(outputs), follows=follows))
+        self._ops.append(
+            Op(inputs, tuple(outputs), scratch=scratch, in_place=in_place, follows=follows)
+        )
 
     def view(self, name: Hashable, of: Hashable) -> None:
         """Gives a tensor's buffer another name."""
@@ -49,10 +52,9 @@ class Body:
 
         As in a step, one op may lag on a CPU and none on a GPU. `more_lagging` adds to that.
         """
-        is_queued = not self._is_serial and any(op.is_queued for op in self._ops)
-        ops = self._breadth_first() if is_queued else tuple(self._ops)
+        ops = self._breadth_first() if self._is_queued else tuple(self._ops)
         problem = Problem(ops, len(ops), tuple(self._sizes), is_serial=self._is_serial)
-        lagging = more_lagging + (0 if is_queued else 1)
+        lagging = more_lagging + (0 if self._is_queued else 1)
         return ordering.unordered(simulate(problem, problem.least), lagging).peak
 
     def _breadth_first(self) -> tuple[Op, ...]:
@@ -65,8 +67,4 @@ class Body:
             parents = op.follows, *(self._makers[tensor] for tensor in op.inputs)
             depths[at] = 1 + max(depths[parent] for parent in parents)
         places = {at: place for place, at in enumerate(sorted(depths, key=depths.__getitem__), -1)}
-        return tuple(
-            replace(ops[at], follows=places[ops[at].follows], is_queued=False)
-            for at in places
-            if at >= 0
-        )
+        return tuple(replace(ops[at], follows=places[ops[at].follows]) for at in places if at >= 0)

@@ -1,14 +1,16 @@
 """Kinds of steps that an estimate could miss. No step here is measured before it is held to its limit."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import working_memory
+from allocator import fill_holes, untouched, working_memory
 from support import ROWS, WIDTH, assert_same, chain, check, data, loss_of, needs_numpy_2, weights
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB
+from benchmarks.measure import MIB, peak_of
 from memory_saving_gradients._keras import gauge
 
 SIZED_BY_DATA = {
@@ -26,6 +28,21 @@ def test_a_budget_holds_where_a_size_depends_on_the_data(name):
     step = lambda gradients, x: gradients(loss_of(chain(SIZED_BY_DATA[name](x), ws)), ws)  # noqa: E731
     plain, peak = check(step, memory_budget=9 * MIB, saves=1.3)
     assert peak <= 9 * MIB and msg.last_plan().plain_peak_bytes == pytest.approx(plain, rel=0.2)
+
+
+def test_a_budget_holds_where_a_large_tensor_is_handed_a_gap_of_twice_its_size():
+    x, ws = tf.ones((1024, 4)), [tf.fill((4, 2048), 0.1), tf.fill((2048, 4), 0.01)]
+
+    @tf.function(autograph=False)
+    def step(gradients, x, *ws):
+        return gradients(loss_of(tf.tanh(x @ ws[0]) @ ws[1]), ws)
+
+    ours = partial(msg.gradients, memory_budget=21 * MIB)
+    assert_same(step(ours, x, *ws), step(tf.gradients, x, *ws))
+    _fillers, gap, _wall = fill_holes(), untouched(15 * MIB), untouched(16 * MIB)
+    del gap
+    plain, peak = (peak_of(partial(step, way, x, *ws)) for way in (tf.gradients, ours))
+    assert peak <= 21 * MIB and peak < plain
 
 
 def traced(loss, spec=None, **options):

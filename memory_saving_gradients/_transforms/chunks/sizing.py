@@ -14,7 +14,7 @@ from ..._ops import record_of, traits
 from ..._ops.common.spans import MOST_ENTRIES
 from ..._ops.draws import is_drawn_at_once
 from ..._planner.body import Body
-from ..._planner.problem import Chunks, Op
+from ..._planner.problem import Chunks
 from ..._target import Target
 from .axes import Rules, Split, operands, tensor_at
 from .grouping import Loop
@@ -73,11 +73,13 @@ class _TurnCost:
         share: Callable[[Split, int], float],
     ) -> None:
         self._shapes, self._target, self._halos, self._share = shapes, target, halos, share
-        self._growing, self._fixed = Body(target.is_compiled), Body(target.is_compiled)
+        self._growing, self._fixed = (Body(target.is_compiled, target.is_gpu) for _ in range(2))
+        plain = traits.IN_PLACE | traits.OVER_LOGITS
+        self._in_place = traits.ELEMENTWISE if target.is_compiled else plain
         self.largest = self.copied = self.launches = self.summed = 0
         self.work = 0.0
         for entry, size in self._slices(loop).items():
-            self._growing.add((), {entry: size}, Op())
+            self._growing.add((), {entry: size})
         awaited: Key | None = None
         for split in loop.splits:
             op = split.op
@@ -110,23 +112,20 @@ class _TurnCost:
         return sizes
 
     def _add(self, split: Split, awaited: Key | None) -> None:
-        op, target = split.op, self._target
+        op = split.op
         part, reads = self._share(split, max(split.places())), [*map(key, operands(op))]
         # A cross-entropy writes its second result, the gradient, over the logits.
-        sizes = dict(Counter({key(t): self._shapes.bytes(t) for t in op.outputs}).most_common())
-        reusing = traits.ELEMENTWISE if target.is_compiled else traits.IN_PLACE | traits.OVER_LOGITS
-        like = Op(in_place=op.type in reusing, is_queued=target.is_gpu)
+        pairs = ((key(tensor), self._shapes.bytes(tensor)) for tensor in op.outputs)
+        sizes = dict(sorted(pairs, key=lambda pair: -pair[1]))
         is_summed, nothing = not all(split.outputs), dict.fromkeys(sizes, 0)
         made = nothing if is_summed else {name: int(size * part) for name, size in sizes.items()}
         fixed, growing = self._scratch(op)
         scratch = int((growing + self._drawn(split)) * part) + self._copies(split)
-        self._growing.add(reads, made, replace(like, scratch=scratch), awaited)
-        self._fixed.add(
-            reads, sizes if is_summed else nothing, replace(like, scratch=fixed), awaited
-        )
+        self._growing.add(reads, made, scratch, op.type in self._in_place, awaited)
+        self._fixed.add(reads, sizes if is_summed else nothing, fixed, after=awaited)
         self.largest = max(self.largest, sum(made.values()))
         if is_summed:
-            self._fixed.add(sizes, {}, like)
+            self._fixed.add(sizes, {})
             self.summed += sum(sizes.values())
 
     def _copies(self, split: Split) -> int:
