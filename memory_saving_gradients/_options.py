@@ -48,6 +48,8 @@ class Owner:
     """What is known where the library itself runs the step, as under `fit`."""
 
     on_plan: Callable[[Plan], None]
+    on_loops: Callable[[Callable[[dict[str, tuple[int, ...]]], bool]], None]
+    """Is given a test of whether, at some shapes of the inputs, a compiled loop must run whole."""
     held: Callable[[str], int]
     """The bytes on a device, the batch aside, whether the step touches them or not."""
     work: str

@@ -78,6 +78,15 @@ def is_stored(op: tf.Operation) -> bool:
     )
 
 
+def launches(op: tf.Operation, shapes: Shapes) -> int:
+    """How many ops run inside a loop, a conditional or a call, at any depth."""
+    counts = [0]
+    for body in bodies_of(op):
+        inner, nested = shapes.inside(op, body), contents.opaque_in(body)
+        counts.append(len(body.get_operations()) + sum(launches(o, inner) for o in nested))
+    return trips(op, shapes) * max(counts)
+
+
 def seconds(op: tf.Operation, shapes: Shapes, target: Target) -> float:
     """The time of any op, with what is inside it."""
     if op.type not in traits.OPAQUE:

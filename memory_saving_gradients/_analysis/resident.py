@@ -54,6 +54,7 @@ def resident(step: Step, shapes: Shapes, options: Options) -> dict[str, Resident
         devices[device_name(tensor.op.device)].inputs += static_bytes(tensor)
     for name, device in devices.items():
         if options.device_memory is not None and device.weights + device.state:
-            held = options.owner.held(name) + device.inputs if options.owner else cards.in_use(name)
+            owner = options.owner
+            held = owner.held(name) + device.inputs if owner else cards.held_alive(name)
             device.other = max(held - device.total, 0)
     return dict(devices)

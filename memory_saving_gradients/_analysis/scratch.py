@@ -38,7 +38,18 @@ def scratch_bytes(
             return Scratch(size + workspace, workspace)
         if size:
             return Scratch(size)
-    return record.scratch(op, shapes, target) if record.scratch else Scratch()
+    if record.scratch:
+        return record.scratch(op, shapes, target)
+    return Scratch(sum(widened_bytes(op, shapes, target)))
+
+
+def widened_bytes(op: tf.Operation, shapes: Shapes, target: Target) -> list[int]:
+    """The copy in a wider type that the kernel makes of each input, and then of each output."""
+    rule = record_of(op).widened
+    if not (rule and target.on(op).has_native_cpu_kernels):
+        return []
+    width, tensors = rule(op), (*op.inputs, *op.outputs)
+    return [width * shapes.elements(t) if t.dtype.size < width else 0 for t in tensors]
 
 
 def _running(op: tf.Operation, shapes: Shapes, target: Target) -> int:

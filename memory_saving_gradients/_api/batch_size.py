@@ -21,6 +21,7 @@ from .._options import (
 from .._pipeline.advice import BELOW_FLOOR, SLOW, BelowFloorError
 from .._pipeline.limits import Limit, device_total, working_room
 from .._pipeline.planning import plans_of
+from .._pipeline.recount import PASSED_UNDER_XLA
 from .._pipeline.stages import differentiate
 from .._report.plan import Plan, details_of, remember
 from .._report.units import format_bytes
@@ -79,6 +80,7 @@ def largest_batch(
         )
 
     is_compiled = is_model and loss_fn.jit_compile is True
+    options.said.add(PASSED_UNDER_XLA)  # Or every size that is tried would be compiled.
 
     @tf.function(jit_compile=is_compiled or None)
     @autograph.unconverted

@@ -6,7 +6,7 @@ neither. A bucket grows by a fixed factor when it is outgrown, which keeps the t
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,10 @@ def sizes_of(batches: Iterable[Any]) -> FedShapes:
 
 def volume(sizes: FedShapes) -> int:
     return sum(map(math.prod, sizes.values()))
+
+
+def name_of(sizes: FedShapes) -> Hashable:
+    return frozenset(sizes.items())
 
 
 def _joined(old: FedShapes, new: FedShapes, growth: float = 1) -> FedShapes:
@@ -93,6 +97,14 @@ class Bucket:
     """Since the last trace."""
     measured: int = 0
     """The entries of the largest batch whose step was measured."""
+    known: set[Hashable] = field(default_factory=set)
+    """The sizes that it has run, each as `name_of` gives it. A GPU tunes its kernels for others."""
+    awaits_known: bool = False
+    """Whether a step at a new size has passed the limit, so that only a known size can tell."""
+    inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The last trace's open tensors by name, each with its place in the batch."""
+    runs_whole: Callable[[dict[str, Shape]], bool] | None = None
+    """Whether, at these shapes of the inputs, a loop of the last trace cannot take chunks."""
     stretch: float | None = None
     """By how much its measured steps let the limit be relaxed."""
 
@@ -102,6 +114,7 @@ class Bucket:
         """The hints for a trace on `data`, and the `given` hints that name no part of it."""
         graph, others, fitting = tf.compat.v1.get_default_graph(), [], []
         hinted: FedShapes = {}
+        self.inputs, self.runs_whole = {}, None
         for key, shape in given:
             if (position := _position(model, key, data)) is None:
                 others.append((key, shape))
@@ -111,11 +124,31 @@ class Bucket:
         for position, part in enumerate(leaves(data)):
             is_here = tf.is_symbolic_tensor(part) and part.graph is graph
             is_open = is_here and not part.shape.is_fully_defined()
-            if is_open and (largest := self.sizes.get((position, part.shape.rank))):
-                pairs = zip(part.shape, largest, strict=True)
+            if is_open and (largest := self._largest(position, part.shape.rank)):
+                pairs = zip(part.shape.with_rank(len(largest)), largest, strict=True)
                 fitting.append((part, tuple(most if n is None else n for n, most in pairs)))
+                self.inputs[part.name] = position, len(largest)
         self.is_open |= bool(fitting)
         return fitting, others
+
+    def forget(self) -> None:
+        """Drops its traces, and keeps its sizes."""
+        self.functions, self.plan, self.is_open = {}, None, False
+        self.known, self.runs_whole = set(), None
+
+    def serves(self, fed: FedShapes) -> bool:
+        """Whether its plan holds for a batch that is no larger, which may fail a loop's test."""
+        if not self.runs_whole or fed == self.sizes or name_of(fed) in self.known:
+            return True
+        shapes = {name: fed.get(place, self.sizes[place]) for name, place in self.inputs.items()}
+        return not self.runs_whole(shapes)
+
+    def _largest(self, position: int, rank: int | None) -> Shape | None:
+        """The shape to plan a tensor of the batch for. `tf.numpy_function` leaves its rank open."""
+        shapes = (
+            s for (at, own), s in self.sizes.items() if at == position and rank in (own, None)
+        )
+        return max(shapes, key=math.prod, default=None)
 
 
 def _position(model: Any, key: Any, data: Any) -> int | None:
@@ -137,7 +170,13 @@ class Buckets:
 
     def find(self, fed: FedShapes) -> Bucket:
         covering = [bucket for bucket in self.all if _joined(bucket.sizes, fed) == bucket.sizes]
-        bucket = min(covering, key=lambda b: volume(b.sizes)) if covering else self._make(fed)
+        covering.sort(key=lambda bucket: volume(bucket.sizes))
+        bucket = next((bucket for bucket in covering if bucket.serves(fed)), None)
+        if bucket is None and covering:
+            # XLA compiles anew for each size anyway, so the oldest of too many costs least to lose.
+            bucket = Bucket(fed)
+            self.all = [*self.all[1 - _MOST_BUCKETS :], bucket]
+        bucket = bucket or self._make(fed)
         bucket.fullest = max(bucket.fullest, volume(fed))
         return bucket
 

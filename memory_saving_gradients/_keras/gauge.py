@@ -15,7 +15,7 @@ from .._profiler.peaks import step_peaks
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
 from .._tensorflow import cards
-from .buckets import Bucket, FedShapes, volume
+from .buckets import Bucket, FedShapes, name_of, volume
 
 logger = logging.getLogger("memory_saving_gradients")
 
@@ -49,6 +49,8 @@ class Gauge:
         """
         if not (bucket.plan and bucket.steps and options.may_be_passed):
             return False
+        if bucket.awaits_known and name_of(fed) not in bucket.known:
+            return False
         details = details_of(bucket.plan)
         is_again = bool(details.guessed) and bucket.steps.bit_count() == 1
         return not details.is_checked and (is_again or volume(fed) > _LARGER * bucket.measured)
@@ -71,6 +73,10 @@ class Gauge:
         may_trace = details.launches <= _MOST_TRACED
         result, used = step_peaks(step, device, counts, enough, may_trace)
         if used is None or bucket.plan is not plan:
+            return result, False
+        # cuDNN tries out its kernels for each new size, in an old trace too, which takes memory.
+        if used > enough and details.is_tuned and name_of(fed) not in bucket.known:
+            bucket.awaits_known = True
             return result, False
         bucket.measured = max(bucket.measured, volume(fed))
         logger.debug("A step took %d bytes at most, and was planned at %d.", used, plan.peak_bytes)

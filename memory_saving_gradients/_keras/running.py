@@ -23,7 +23,7 @@ from .._target import device_name
 from .._tensorflow import cards, keras_classes, keras_data, seeds
 from .._transforms.streams import Streams
 from .batches import Seen, leaves, look_at
-from .buckets import Bucket, Buckets, FedShapes, Functions, sizes_of, volume
+from .buckets import Bucket, Buckets, FedShapes, Functions, name_of, sizes_of, volume
 from .gauge import Gauge
 from .stock_traces import StockTraces
 
@@ -128,9 +128,9 @@ class Runner:
         """Drops the stale traces. A bucket keeps its sizes, and is traced again at its next use."""
         if self._only:
             return
-        for bucket in (*self._buckets.all, *[self._unseen] * (is_stale is None)):
+        for bucket in (*self._buckets.all, *([] if is_stale else [self._unseen])):
             if is_stale is None or (bucket.plan and is_stale(bucket.plan)):
-                bucket.functions, bucket.plan, bucket.is_open = {}, None, False
+                bucket.forget()
 
     def make_room(self, total: Callable[[str], int]) -> None:
         """Drops the plans that newer tensors have crowded, such as an optimizer's state."""
@@ -138,8 +138,12 @@ class Runner:
         def is_crowded(plan: Plan) -> bool:
             device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
             room = total(device) - plan.resident_bytes - plan.peak_bytes
-            held = cards.in_use(device, self._model.distribute_strategy) or self._own_bytes(device)
-            return 0 < _CROWDED * room < held - plan.resident_bytes
+            # Collecting garbage is slow, and so comes second.
+            counts = (
+                count(device, self._model.distribute_strategy) or self._own_bytes(device)
+                for count in (cards.in_use, cards.held_alive)
+            )
+            return all(0 < _CROWDED * room < held - plan.resident_bytes for held in counts)
 
         self.forget(is_crowded)
 
@@ -168,14 +172,17 @@ class Runner:
             fed = [t for t in leaves(run.batches) if isinstance(t, tf.Tensor)]
             here = sum(static_bytes(t) for t in fed if device_name(t.device) == device)
             here //= steps  # A plan counts one batch of an execution.
-            run.others.setdefault(
-                device, max(cards.in_use(device) - self._own_bytes(device) - here, 0)
-            )
+            if device not in run.others:
+                own = self._own_bytes(device) + here
+                run.others[device] = max(cards.held_alive(device) - own, 0)
         is_following, stretch = run.batches is not None, self._gauge.stretch(bucket)
         # The other steps' predictions, and all of them once more as they are joined.
         gathered = 2 * steps - 1 if self.is_predicting and steps > 1 else 0
         work = WORK[self._kind]
-        return bucket, Owner(on_plan, held, work, is_following, stretch, ceiling, gathered)
+        on_loops = partial(setattr, bucket, "runs_whole")
+        return bucket, Owner(
+            on_plan, on_loops, held, work, is_following, stretch, ceiling, gathered
+        )
 
     def _own_bytes(self, device: str) -> int:
         """The bytes of all the model's and optimizer's variables. Evaluation touches only some."""
@@ -266,6 +273,7 @@ class Runner:
         if not bucket.steps and run.batches:
             self._buckets.prune(bucket)
         self.plan, bucket.steps = bucket.plan, bucket.steps + 1
+        bucket.known.add(name_of(fed))
         if is_wrong:
             self.forget(lambda plan: self._gauge.is_tightened or plan is self.plan)
         return result

@@ -1,6 +1,7 @@
 """Matrix products, einsums and Fourier transforms."""
 
 import math
+from typing import Any
 
 import tensorflow as tf
 
@@ -39,18 +40,17 @@ def _matrix_chunk(chunk: Chunk) -> list[tf.Tensor]:
     return [tf.matmul(*chunk.inputs, *flags)] if any(chunk.turned) else chunk.run()
 
 
+def _widened(op: tf.Operation) -> int:
+    """A CPU multiplies half precision in float32, and integers in the result's type."""
+    made = op.outputs[0].dtype
+    return int(max(made.size, tf.float32.size) if made.is_floating else made.size)
+
+
 _MATRIX = t.MATMULS, t.ALIKE_UNDER_XLA, t.DISTRIBUTIVE
-describe(
-    "MatMul", *_MATRIX, t.TURNING, labels=_matrix_labels, flops=_matrix_flops, chunk=_matrix_chunk
-)
-describe("BatchMatMul", *_MATRIX, labels=_matrix_labels, flops=_matrix_flops)
-describe(
-    "BatchMatMulV2 BatchMatMulV3",
-    *_MATRIX,
-    t.BROADCASTING,
-    labels=_matrix_labels,
-    flops=_matrix_flops,
-)
+_RULES: dict[str, Any] = {"labels": _matrix_labels, "flops": _matrix_flops, "widened": _widened}
+describe("MatMul", *_MATRIX, t.TURNING, **_RULES, chunk=_matrix_chunk)
+describe("BatchMatMul", *_MATRIX, **_RULES)
+describe("BatchMatMulV2 BatchMatMulV3", *_MATRIX, t.BROADCASTING, **_RULES)
 describe("SparseMatMul", *_MATRIX, flops=_matrix_flops)
 
 

@@ -1,5 +1,6 @@
 """Ops that change an image's resolution by a whole factor: resizings and shuffles of pixels."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from .common.emitting import Chunk
 from .common.images import by_example, spatial_dims
 from .common.labels import Labels, from_left
 from .common.readings import Exact, Planned, Probed
-from .common.record import describe, record_of
+from .common.record import Scratch, describe, record_of
 from .common.symbols import Dim
 from .common.windows import Stencil, Window, dim_at
 
@@ -44,9 +45,15 @@ def _to_the_tile(chunk: Chunk) -> list[tf.Tensor]:
     return chunk.run()
 
 
-def _in_float32(op: tf.Operation, shapes: Planned, target: Target, is_turned: bool) -> int:
+def _in_float32(op: tf.Operation, shapes: Planned, target: Target) -> Scratch:
     made = op.outputs[0]
-    return 4 * shapes.elements(made) if made.dtype.size < 4 else 0
+    return Scratch(4 * shapes.elements(made) if made.dtype.size < 4 else 0)
+
+
+def _rows_first(op: tf.Operation, shapes: Planned, target: Target) -> Scratch:
+    """The kernel resamples the rows into a float32 tensor, and then that tensor's columns."""
+    given, made = shapes.of(op.inputs[0]), shapes.of(op.outputs[0])
+    return Scratch(4 * math.prod([*made[:2], *given[2:]]))
 
 
 # The one kind is told a height and a width. The other is given an image of that size.
@@ -66,7 +73,8 @@ _SHOWN: dict[str, Any] = {
 describe("ResizeBilinear ResizeNearestNeighbor", t.SIZED_BY_VALUES, t.LINEAR, **_TOLD)
 describe("ResizeBicubic ResizeNearestNeighborGrad", t.SIZED_BY_VALUES, **_TOLD)
 describe("ResizeBicubicGrad", **_SHOWN)
-describe("ResizeBilinearGrad", **_SHOWN, gpu_scratch=_in_float32)
+describe("ResizeBilinearGrad", **_SHOWN, scratch=_in_float32)
+describe("ScaleAndTranslate ScaleAndTranslateGrad", scratch=_rows_first)
 
 
 def _shuffled(op: tf.Operation, sizes: Probed) -> Iterator[Window]:

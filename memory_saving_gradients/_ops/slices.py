@@ -12,7 +12,7 @@ from .common import traits as t
 from .common.emitting import Tile, with_entry
 from .common.labels import Labels, where_unchanged
 from .common.readings import Dims, Exact, Planned, Probed, Shape
-from .common.record import describe
+from .common.record import Scratch, describe
 from .common.spans import ceil_div, maximum
 from .common.symbols import Dim, Fact
 from .common.windows import Mirror, Placed, Window, dim_at, dims_at, from_the_start
@@ -125,7 +125,7 @@ _pad("MirrorPad", t.ALIKE_UNDER_XLA, windows=_mirrored)
 _pad(
     "MirrorPadGrad",
     windows=_mirrored,
-    gpu_scratch=lambda op, shapes, *_: shapes.bytes(op.inputs[0]),
+    scratch=lambda op, shapes, _: Scratch(shapes.bytes(op.inputs[0])),
 )
 
 

@@ -132,8 +132,9 @@ class Chooser:
             return Choice(offer, schedule, is_ordered=True)
         loose = self.plain.schedule if offer is self.plain.offer else unordered(offer, trace)
         # Order alone is worth having where it frees gradients early, which takes their updates.
-        around = self._reading.step.surroundings
-        has_updates = around and any(effects.is_stateful(op.type) for op in around.rest)
+        step = self._reading.step
+        rest = step.surroundings.rest if step.surroundings and not step.is_forward_only else ()
+        has_updates = any(effects.is_stateful(op.type) for op in rest)
         is_freeing = has_updates and schedule.peak <= DISAPPOINTING * loose.peak
         if schedule.peak < loose.peak and (len(trace.copied) or is_freeing):
             return Choice(offer, schedule, is_ordered=True)

@@ -9,7 +9,7 @@ from .._options import UNLIMITED, Budget, Checked, Options
 from .._report.plan import Plan, details_of
 from .._report.units import format_bytes
 from .advice import BELOW_FLOOR, BelowFloorError, ways_out
-from .limits import Limit, tightest_limit
+from .limits import Limit, device_total, tightest_limit
 
 _MOST_COMPILATIONS = 4
 # A plan that uses less of its limit than this recomputes more than it must.
@@ -31,8 +31,10 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
 
     def attempt(checked: Checked) -> tuple[Plan | None, Checked]:
         plan, count = trace(checked)
-        if plan and not (tried or share) and _is_roomy(options, plan):
+        if plan and not (tried or share) and is_roomy(options, plan):
             return None, checked
+        if plan and checked is UNLIMITED and not fits_the_device(plan):
+            return plan, replace(checked, peak=plan.peak_bytes)
         name = (plan.peak_bytes, len(plan.recomputed), len(plan.chunked)) if plan else None
         if plan and name and name not in tried:
             gathered = options.owner.gathered if options.owner else 0
@@ -60,7 +62,8 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
             # floor comes last, since it may take a row at a time.
             stretch = min(stretch, plan.peak_bytes / 2 / max(limit.bytes, 1)) if left > 1 else 0
     is_plain_near = plan is not None and plan.plain_peak_bytes <= _MOST_MISJUDGED * limit.bytes
-    if not fitting and not plain and is_plain_near and attempt(UNLIMITED)[1].peak <= limit.bytes:
+    if not fitting and not plain and is_plain_near:
+        attempt(UNLIMITED)
         fitting = [checked for checked in tried.values() if checked.peak <= limit.bytes]
     if fitting:
         return max(fitting, key=lambda checked: checked.stretch)
@@ -75,7 +78,17 @@ def check_with_compiler(options: Options, trace: Trace) -> Checked | None:
     return lowest
 
 
-def _is_roomy(options: Options, plan: Plan) -> bool:
+def fits_the_device(plan: Plan, is_plain: bool = False) -> bool:
+    """Whether a step may be compiled to be counted. XLA's autotuner allocates as it compiles."""
+    # It holds a product's operands, its result, and a second result to compare that with.
+    largest = max((tensor.bytes for tensor in details_of(plan).at_peak), default=0)
+    device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+    peak = plan.plain_peak_bytes if is_plain else plan.peak_bytes
+    return plan.resident_bytes + peak + largest <= device_total("auto", device)
+
+
+def is_roomy(options: Options, plan: Plan) -> bool:
+    """Whether even the plain step is so far below a limit in bytes that no count is needed."""
     is_sure = not details_of(plan).guessed
     return is_sure and plan.plain_peak_bytes <= _ROOMY * limit_of(options, plan, 0).bytes
 

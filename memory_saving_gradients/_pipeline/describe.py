@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
+from .._analysis import bodies
 from .._analysis.buffers import key
 from .._analysis.extract import TOO_SMALL, Extraction, spared_bytes
 from .._analysis.resident import Resident
@@ -15,9 +16,8 @@ from .._ops import traits
 from .._options import Options
 from .._planner.ordering import Schedule
 from .._planner.simulator import Trace
-from .._report.plan import Details, DevicePeaks, Plan
+from .._report.plan import ONLY_A_GUIDE, Details, DevicePeaks, Plan, on_count
 from .._report.tensors import TensorInfo, Timeline
-from .._report.units import format_bytes
 from .._target import device_name
 from .._tensorflow import cards, graphs
 from .._transforms.protocol import Account, Choice
@@ -46,6 +46,8 @@ def describe(
     numbers = {n for t in checkpoints.values() if (n := extraction.number(t)) is not None}
     fullest = int(chosen.memory.max(axis=1, initial=0).argmax())
     there = held.get(extraction.devices[fullest], Resident())
+    opaque = reading.shapes.opaque_ops((*reading.step.forward, *reading.step.backward))
+    inside = sum(bodies.launches(op, shapes) for op, shapes in opaque)
     details = Details(
         strategy=selection.strategy,
         extra_compute=choice.seconds / chooser.step_seconds if chooser.step_seconds else 0.0,
@@ -74,11 +76,12 @@ def describe(
         is_bounded=reading.guesses.is_bounded,
         is_compiled=reading.step.target.is_compiled,
         is_checked=bool(reading.options.checked and reading.options.checked.peak),
+        is_tuned=_is_tuned(reading.step),
         is_at_floor=not choice.has_room,
         is_below_floor=advice.is_below_floor,
         spread=trace.spread * (choice.is_ordered and problem.rounds_each_block),
         has_lists=chooser.has_lists,
-        launches=len(trace.ticks) + sum(own.launches for own in accounts),
+        launches=len(trace.ticks) + inside + sum(own.launches for own in accounts),
         before_gradients=frozenset(op.name for op in ancestry(reading.step.losses, False)),
     )
     spared = spared_bytes(extraction)
@@ -158,16 +161,18 @@ def _timeline(label: str, schedule: Schedule, device: int) -> Timeline:
     return Timeline.of(f"{label}, estimated", seconds, schedule.memory[device])
 
 
+def _is_tuned(step: Step) -> bool:
+    tuned = traits.PRODUCTS if step.target.may_be_compiled else traits.ALL_CONVOLUTIONS
+    return any(op.type in tuned and step.target.on(op).is_gpu for op in step.forward)
+
+
 def _on_kernels(step: Step, options: Options) -> list[str]:
     if options.checked and options.checked.peak:
-        return [f"XLA's compiler gives the whole step {format_bytes(options.checked.peak)}."]
+        return [on_count(options.checked.peak)]
     if step.target.may_be_compiled:
         unchecked = " The limit was not checked with its compiler." if options.has_limit else ""
-        return [f"XLA fuses and orders ops itself, so these peaks are only a guide.{unchecked}"]
-    uses_cudnn = any(
-        op.type in traits.CONVOLUTIONS and step.target.on(op).is_gpu for op in step.forward
-    )
-    if uses_cudnn and cards.cudnn_workspace_limit() is None:
+        return [ONLY_A_GUIDE + unchecked]
+    if _is_tuned(step) and cards.cudnn_workspace_limit() is None:
         return [
             "cuDNN may take up to 8 GiB more, if it is free. Set TF_CUDNN_WORKSPACE_LIMIT_IN_MB "
             "to bound that, and it is counted."

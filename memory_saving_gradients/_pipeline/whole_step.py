@@ -28,6 +28,7 @@ from .._transforms.size_check import warn_when_guessed_low, warn_when_outgrown
 from .advice import BelowFloorError
 from .limits import tightest_limit
 from .planning import Outcome, Task, carry_out, decide, plans_of, publish
+from .recount import Recount, may_recount
 
 
 @dataclass(eq=False)
@@ -163,7 +164,10 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
         running = [c for c in every if any(tensor.op in live for tensor in c.call.results)] or every
         outer = whole_step.outermost([call.call for call in running])
         calls = [call for call in running if any(call.call is other for other in outer)]
-        outcomes = None
+        outcomes, recount = None, None
+        if every[0].is_compiled and may_recount(graph, [call.options for call in calls]):
+            with surviving(graph):
+                recount = Recount(graph)
         with surviving(graph):
             outcomes = _together(calls)
         with surviving(graph):
@@ -174,6 +178,8 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
                 call.outcome.finish()
         if not all(call.options.owner and call.options.owner.is_following for call in calls):
             _watch_sizes(outcomes or [])
+        if recount and outcomes:
+            recount.check(max(outcomes, key=lambda outcome: outcome.plan.peak_bytes))
 
 
 def conclude(outcomes: Sequence[Outcome]) -> None:

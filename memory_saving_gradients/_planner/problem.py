@@ -45,6 +45,8 @@ class Chunks:
     """Whether nested recomputation may run the whole loop again."""
     overlap: int = 0
     """The most rows that a tile shares with its neighbours. They are in `fixed` and `turn`."""
+    launches: int = 0
+    """The ops that one turn runs."""
     least_turns: int = 2
     """XLA would unroll a single turn, and merge it with the like ops of another loop."""
 

@@ -58,7 +58,8 @@ class Trace:
 
     @property
     def slack(self) -> int:
-        return self.problem.slack if len(self.copied) or self.problem.chunks else 0
+        """The allocator's expected waste. Only copies churn the heap."""
+        return self.problem.slack if len(self.copied) else 0
 
     @cached_property
     def spread(self) -> float:

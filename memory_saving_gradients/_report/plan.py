@@ -10,6 +10,8 @@ from .tensors import TensorInfo, Timeline
 from .units import format_bytes
 from .views import Viewable
 
+ONLY_A_GUIDE = "XLA fuses and orders ops itself, so these peaks are only a guide."
+
 
 class DevicePeaks(NamedTuple):
     peak_bytes: int
@@ -48,6 +50,8 @@ class Details:
     is_compiled: bool = False
     is_checked: bool = False
     """Whether XLA's compiler has counted it."""
+    is_tuned: bool = False
+    """Whether a GPU tries out kernels for it at each new size, which takes memory."""
     is_at_floor: bool = False
     is_below_floor: bool = False
     spread: float = 0
@@ -153,6 +157,16 @@ def beside(plan: Plan, others: Sequence[Plan]) -> Plan:
     """A copy of the plan whose text also has a line on each of the others."""
     details = replace(details_of(plan), others=tuple(others))
     return replace(plan, _details=details)
+
+
+def on_count(size: int) -> str:
+    return f"XLA's compiler gives the whole step {format_bytes(size)}."
+
+
+def counted(plan: Plan, size: int) -> Plan:
+    """A copy of the plan that gives the compiler's count, where it said that it had none."""
+    notes = (on_count(size) if n.startswith(ONLY_A_GUIDE) else n for n in details_of(plan).notes)
+    return replace(plan, _details=replace(details_of(plan), notes=tuple(notes), is_checked=True))
 
 
 def _change(peak: int, plain: int) -> str:

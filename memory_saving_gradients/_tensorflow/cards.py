@@ -1,6 +1,7 @@
 """What TensorFlow has of each GPU. Devices go by short names, such as "/gpu:0"."""
 
 import functools
+import gc
 import os
 
 import tensorflow as tf
@@ -55,6 +56,13 @@ def counts(device: str, strategy: tf.distribute.Strategy | None = None) -> tuple
 
 def in_use(device: str, strategy: tf.distribute.Strategy | None = None) -> int:
     return (counts(device, strategy) or (0, 0))[0]
+
+
+def held_alive(device: str, strategy: tf.distribute.Strategy | None = None) -> int:
+    """The bytes in use once garbage is gone. A model that was dropped waits for the collector."""
+    if in_use(device, strategy):
+        gc.collect()
+    return in_use(device, strategy)
 
 
 def allocatable(device: str, named: int) -> int:

@@ -2,14 +2,18 @@
 
 import functools
 import os
+from types import SimpleNamespace
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.eager.polymorphic_function import compiler_ir
 from tensorflow.python.util import _pywrap_determinism, _pywrap_util_port
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 # glibc's number for it. Python has no name for this one.
 _LEVEL3_CACHE_SIZE = 194
+_STAGE = "optimized_hlo_proto_serialized"
 
 
 def uses_onednn() -> bool:
@@ -22,7 +26,19 @@ def is_deterministic() -> bool:
 
 def compiled_bytes(function: Any, *arguments: Any) -> int:
     """Compiles afresh, and returns what XLA allocates for a call: temporaries and new results."""
-    program = function.experimental_get_compiler_ir(*arguments)("optimized_hlo_proto_serialized")
+    return _allocated(function.experimental_get_compiler_ir(*arguments)(_STAGE))
+
+
+def defined_bytes(atomic: Any, specs: list[tf.TensorSpec], captures: list[tf.Tensor]) -> int:
+    """As `compiled_bytes`, for a function that was defined from a graph."""
+    stand_in = SimpleNamespace(
+        name=atomic.name, captured_inputs=captures, structured_input_signature=specs
+    )
+    with tf.init_scope():
+        return _allocated(compiler_ir.from_concrete_function(stand_in)(_STAGE))
+
+
+def _allocated(program: bytes) -> int:
     return sum(
         block.size
         for block in hlo_pb2.HloProto.FromString(program).buffer_assignment.buffer_allocations

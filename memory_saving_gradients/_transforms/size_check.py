@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from .._analysis.guesses import Guesses
 from .._analysis.shapes import ASSUMED_LENGTH, Shape, Shapes
+from .._analysis.step import inputs_first
 from .._analysis.trips import most_trips
 from .._ops import traits
 from .._tensorflow import formulas
@@ -60,6 +61,13 @@ def warn_when_unchunked(overflows: Sequence[tf.Tensor], asked: str) -> None:
             "these inputs they differ, so large tensors are computed whole and the step may need "
             "more. The results are right. Fix those sizes in the function's input signature.",
         )
+
+
+def is_any_set(flags: Sequence[tf.Tensor], planned: Shapes, inputs: dict[str, Shape]) -> bool:
+    """Whether a flag that follows from sizes is true for these inputs. The step is not run."""
+    ops = inputs_first([flag.op for flag in flags], lambda tensor: True)
+    shapes = planned.of_other(ops, planned.assumed | inputs)
+    return any(map(shapes.value, flags))
 
 
 def _growth(tensor: tf.Tensor, planned: Shape, power: int) -> Callable[[], tf.Tensor]:

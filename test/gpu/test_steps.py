@@ -116,13 +116,13 @@ def test_under_xla_a_share_is_one_of_the_compilers_count(least, share):
 
 
 @pytest.mark.slow
-def test_a_compiled_function_of_ones_own_keeps_near_its_budget_and_says_it_was_not_checked():
+def test_a_compiled_function_of_ones_own_keeps_to_its_budget_and_gives_the_compilers_count():
     work = models.workload(models.unet(levels=3, nested=True), 32)
     plain = gpu.gradient_step(work, work.loss, tf.gradients, is_compiled=True)
     budget = int(0.7 * working_memory(plain, 1))
     ours = gpu.gradient_step(work, work.loss, partial(msg.gradients, memory_budget=budget), True)
     compare(plain, ours, saves=1 / 0.7, tolerance=TOLERANCE, is_budget=True)
-    assert "not checked" in " ".join(str(msg.last_plan()).split())
+    assert "compiler gives" in " ".join(str(msg.last_plan()).split())
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Training, validation, prediction and the data all keep to the card."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -44,3 +46,37 @@ def test_a_whole_run_fits_a_fifth_of_its_plain_evaluation(is_compiled, tmp_path)
     model.save(tmp_path / "model.keras")
     loaded = msg.enable(keras.saving.load_model(tmp_path / "model.keras"), device_memory="auto")
     assert loaded.predict(x, **how).shape == model.predict(x, **how).shape == x.shape
+
+
+@pytest.mark.slow
+@pytest.mark.mock(TF_DISABLE_RZ_CHECK=0)
+def test_what_cudnn_takes_to_tune_a_new_size_is_not_taken_for_the_steps_peak():
+    def plan_after(sides):
+        layers = [keras.layers.Conv2D(32, 3, padding="same", activation="tanh") for _ in range(12)]
+        model = keras.Sequential([keras.Input((None, None, 32)), *layers])
+        model.compile("sgd", lambda y, z: tf.nn.l2_loss(y - z), jit_compile=False)
+        spec = tf.TensorSpec((1, None, None, 32))
+        batches = tf.data.Dataset.from_generator(
+            lambda: ((np.ones((1, side, side, 32), "f"),) * 2 for side in sides),
+            output_signature=(spec, spec),
+        )
+        msg.enable(model, memory_budget="1000MiB")
+        model.fit(batches, steps_per_epoch=len(sides), verbose=0, shuffle=False)
+        return msg.last_plan().peak_bytes, len(msg.last_plan().recomputed)
+
+    assert plan_after([1024, 1020, 1020, 1020]) == plan_after([1024, 1020, 1022, 1020])
+
+
+@pytest.mark.slow
+@pytest.mark.mock
+def test_a_share_never_compiles_a_plain_step_that_xlas_autotuner_could_not_hold(monkeypatch):
+    tuned = os.environ["XLA_FLAGS"].replace("autotune_level=0", "autotune_level=4")
+    monkeypatch.setenv("XLA_FLAGS", tuned)
+    card = tf.config.list_physical_devices("GPU")[0]
+    tf.config.set_logical_device_configuration(card, [tf.config.LogicalDeviceConfiguration(2048)])
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(2**15)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", loss, jit_compile=True)
+    msg.enable(model, memory_budget=0.1)
+    model.train_on_batch(np.ones((2**15, 64), "f"), np.zeros(2**15, "i"))
+    assert highest() <= 0.1 * msg.last_plan().plain_peak_bytes

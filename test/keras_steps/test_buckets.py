@@ -171,3 +171,17 @@ def test_a_bucket_grows_by_less_where_its_usual_growth_would_not_fit(k):
     msg.enable(model, memory_budget=budget)
     fit(999, 1000, 1001, 1002)
     assert model.optimizer.iterations == 5 and msg.last_plan().peak_bytes <= budget
+
+
+def test_batches_of_unknown_rank_are_planned_at_their_real_sizes():
+    pair = np.ones((8, 512, 16), "f"), np.ones((8, 512, 4), "f")
+    batches = tf.data.Dataset.from_tensors(pair).map(
+        lambda *both: tuple(tf.numpy_function(lambda *same: same, both, [tf.float32] * 2))
+    )
+    layers = [tf_keras.layers.Dense(2048, "tanh"), tf_keras.layers.Dense(4)]
+    model = tf_keras.Sequential([tf_keras.Input((512, 16)), *layers])
+    msg.enable(model, memory_budget="12MiB").compile("sgd", "mse")
+    with pytest.warns(UserWarning, match="below this step's floor"):
+        peak = working_memory(lambda: model.fit(batches, verbose=0), 1)
+    assert msg.last_plan().peak_bytes == pytest.approx(peak, rel=0.2)
+    assert "tf.ensure_shape" in str(msg.last_plan())

@@ -1,18 +1,21 @@
 """Where the library runs the step, a limit is held against the allocator's count."""
 
+import gc
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import working_memory
+from allocator import untouched, working_memory
 from support import WIDTH, assert_same, data
 
 import memory_saving_gradients as msg
-from benchmarks.measure import MIB, device
+from benchmarks.measure import MIB, device, in_use
 from memory_saving_gradients._analysis import extract
 from memory_saving_gradients._keras import gauge
+from memory_saving_gradients._profiler import peaks
+from memory_saving_gradients._report.plan import details_of
 
 X = tf.constant(data())
 
@@ -90,3 +93,34 @@ def test_a_guess_starts_lean_and_relaxes_where_a_step_shows_wide_room():
     assert msg.last_plan().recomputed and "is a guess" in " ".join(str(msg.last_plan()).split())
     assert np.isfinite([model.train_on_batch(X, X) for _ in range(2)]).all()
     assert not msg.last_plan().recomputed
+
+
+@pytest.mark.parametrize("inner", ["draws", "a loop"])
+def test_a_step_of_very_many_ops_is_not_put_through_the_profiler(inner):
+    layers = {
+        "draws": lambda x: keras.layers.Dropout(0.3)(keras.layers.Dense(2048)(x), training=True),
+        "a loop": keras.layers.GRU(4),
+    }
+    given = keras.Input((None, 16))
+    model = keras.Model(given, keras.layers.Dense(4)(layers[inner](given)))
+    x = tf.ones((8, 256, 16) if inner == "draws" else (1, 8000, 16))
+    msg.enable(model, memory_budget=8 * MIB)
+    untouched(64 * MIB)  # The allocator's own peak then says nothing.
+    with mock.patch.object(peaks, "recording", side_effect=AssertionError):
+        assert working_memory(lambda: model.predict_on_batch(x), 1) <= 8 * MIB
+    assert details_of(msg.last_plan()).launches > gauge._MOST_TRACED
+
+
+def test_a_model_that_is_garbage_does_not_count_as_held():
+    def others():
+        msg.enable(stack(), device_memory=in_use() + 64 * MIB).train_on_batch(X[:8], X[:8])
+        return details_of(msg.last_plan()).other_bytes
+
+    clean, cycle = others(), [untouched(32 * MIB)]
+    cycle.append(cycle)
+    gc.disable()
+    try:
+        del cycle
+        assert others() < clean + 8 * MIB
+    finally:
+        gc.enable()

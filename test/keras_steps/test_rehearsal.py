@@ -86,3 +86,23 @@ def test_the_largest_batch_is_the_compilers(counts):
     peak = working_memory(lambda: msg.enable(model).train_on_batch(x, x), runs=1)
     assert size > ROWS and 9 * MIB < peak + msg.last_plan().resident_bytes <= 12 * MIB
     assert len(counts) <= 6
+
+
+@pytest.mark.slow
+def test_a_shorter_batch_that_fails_a_loops_test_gets_a_plan_of_its_own():
+    padded = keras.layers.Lambda(
+        lambda x: tf.pad(x, [[0, 0], [0, -tf.shape(x)[1] % 64], [0, 0]]), lambda shape: shape
+    )
+    layers = [
+        keras.layers.Dense(4096, "tanh"),
+        padded,
+        keras.layers.Softmax(),
+        keras.layers.Dense(4),
+    ]
+    stock, model = (keras.Sequential([keras.Input((None, 16)), *layers]) for _ in range(2))
+    for own in (stock, msg.enable(model, memory_budget=12 * MIB)):
+        own.compile("sgd", "mse", jit_compile=True)
+    for length in (2048, 1920, 1900):
+        x = tf.random.stateless_normal((1, length, 16), [0, length])
+        assert_same(model.predict_on_batch(x), stock.predict_on_batch(x), 1e-4)
+        assert working_memory(lambda x=x: model.predict_on_batch(x), 1) <= 12 * MIB

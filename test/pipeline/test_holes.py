@@ -136,3 +136,34 @@ def test_a_budget_holds_from_the_first_step(name, monkeypatch):
         trained.append([w.numpy() for w in model.trainable_weights if w.ndim > 1])
     assert_same(trained[1], trained[0], 1e-4)
     assert peaks[1] <= mebibytes * MIB < peaks[0]
+
+
+def test_the_floor_is_no_higher_than_the_defaults_plan():
+    """The filter's gradient has the largest block, and nothing is recomputed."""
+    x, kernel = tf.random.stateless_normal((2, 32, 32, 3), [0, 0]), tf.fill((3, 3, 3, 16), 0.1)
+
+    @tf.function(autograph=False)
+    def step(gradients, x, kernel):
+        rows = tf.reshape(tf.nn.conv2d(x, kernel, 1, "SAME"), (8, 1024, 4))
+        return gradients(
+            loss_of(tf.nn.softmax(rows @ tf.transpose(rows, (0, 2, 1))) @ rows), kernel
+        )
+
+    step(msg.gradients, x, kernel)
+    budget = int(1.2 * msg.last_plan().peak_bytes)
+    ours = partial(step, partial(msg.gradients, memory_budget=budget), x, kernel)
+    assert_same(ours(), step(tf.gradients, x, kernel), 1e-4)
+    assert working_memory(ours, 5) <= budget
+
+
+def test_a_prediction_with_no_chunks_is_left_in_stocks_order():
+    given = keras.Input((128, 128, 4))
+    branches = [keras.layers.Conv2D(16, 3, padding="same")(given) for _ in range(6)]
+    total = branches[0]
+    for branch in branches[1:]:
+        total = keras.layers.Conv2D(16, 3, padding="same", activation="relu")(total) + branch
+    model, x = keras.Model(given, total), np.ones((1, 128, 128, 4), "f")
+    plain = working_memory(lambda: model.predict_on_batch(x))
+    msg.enable(model)
+    assert working_memory(lambda: model.predict_on_batch(x)) <= 1.1 * plain
+    assert msg.last_plan().peak_bytes == msg.last_plan().plain_peak_bytes

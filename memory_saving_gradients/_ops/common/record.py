@@ -77,6 +77,8 @@ class Record:
     """For an op whose output shares its input's buffer only at times."""
     scratch: Callable[[Op, Planned, Target], Scratch] | None = None
     """Without XLA. On a GPU it counts only if `gpu_scratch` gives nothing."""
+    widened: Callable[[Op], int] | None = None
+    """The bytes of an entry in TensorFlow's own CPU kernel, which copies narrower tensors first."""
     gpu_scratch: Callable[[Op, Planned, Target, bool], int] | None = None
     """Is told whether Grappler has the op run with channels first."""
     loop_scratch: Callable[[Op, Planned, Target, bool], LoopScratch] | None = None

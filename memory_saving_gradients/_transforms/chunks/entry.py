@@ -17,7 +17,7 @@ from ..._report.units import format_bytes
 from ..._tensorflow import functions, runtime
 from ..edits import Edits
 from ..protocol import Account, Aim, Building, Choice, Context, Offers, Pass
-from ..size_check import warn_when_unchunked
+from ..size_check import is_any_set, warn_when_unchunked
 from .build import Built, check_order
 from .grouping import NO_RULE
 from .merging import Chunked
@@ -62,11 +62,8 @@ class ChunksPass(Pass):
         for step in steps:
             if chunked := step.choice.change.part(Chunked):
                 overflows = built.add(chunked, _rows(step.choice))
-                is_watched = (
-                    step.limit is not None and not step.extraction.step.target.may_be_compiled
-                )
-                if overflows and is_watched:
-                    step.finishers.append(partial(warn_when_unchunked, overflows, step.asked))
+                if overflows and step.limit is not None:
+                    step.finishers.append(partial(_watch, step, overflows))
         if built.calls:
             built.stand_in(graph, edits)
         for step in steps if built.calls else ():
@@ -90,7 +87,7 @@ class ChunksPass(Pass):
             obstacle=note if NO_RULE in note else "",
             chunked=list({member.name: None for op in rows for member in op.members}),
             loops=[f"{format_bytes(n):>10}  {line}" for n, line in sorted(lines, reverse=True)],
-            launches=sum(len(op.members) * op.chunks.length // n for op, n in rows.items()),
+            launches=sum(op.chunks.launches * op.chunks.length // n for op, n in rows.items()),
         )
 
     def _why_whole(self, extraction: Extraction, peak: int) -> str:
@@ -119,6 +116,14 @@ class ChunksPass(Pass):
         else:
             return ""
         return f"Not chunked: {tensor.op.name} ({format_bytes(size(tensor))}) {why}."
+
+
+def _watch(step: Building, overflows: Sequence[tf.Tensor]) -> None:
+    """Sees to inputs at which a loop must run whole. A compiled step cannot call Python to warn."""
+    if not step.extraction.step.target.may_be_compiled:
+        warn_when_unchunked(overflows, step.asked)
+    elif step.options.owner:
+        step.options.owner.on_loops(partial(is_any_set, overflows, step.extraction.shapes))
 
 
 def _rows(choice: Choice) -> dict[Merged, int]:

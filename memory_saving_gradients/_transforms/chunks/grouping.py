@@ -130,8 +130,8 @@ def group_into_loops(
     for tensor in (tensor for tensor in large if not cuts or key(tensor) not in cuts):
         if may_join(tensor.op):
             inside.add(key(tensor))
-        else:
-            refusals.setdefault(key(tensor), f"comes from {_named(tensor.op)}{NO_RULE}")
+        elif tensor.op.type != "IdentityN":  # Its readers read through it.
+            refusals.setdefault(key(tensor), f"comes from {_named(tensor.op)}{_no_rule(tensor.op)}")
     for left in reversed(range(_ROUNDS)):
         grouper = _Grouper(ops, inside, rules, may_join, given, refusals, cuts)
         grouping = grouper.run(needed, is_hasty=left < _ROUNDS // 2)
@@ -162,6 +162,12 @@ def spread(seed: tf.Tensor, axis: Axis, rules: Rules, within: set[Key] | None) -
 def _named(op: tf.Operation) -> str:
     """The op's name and type, with the user's line that made it."""
     return f"{op.name} ({', '.join(filter(None, [op.type, graphs.source_line(op)]))})"
+
+
+def _no_rule(op: tf.Operation) -> str:
+    if any(tensor.shape.rank is None for tensor in op.inputs if effects.is_data(tensor.dtype)):
+        return f"{NO_RULE}, whose rank is open. Give the inputs a shape, as with tf.ensure_shape"
+    return NO_RULE
 
 
 def _readers(tensor: tf.Tensor) -> Iterator[tuple[tf.Operation, int]]:
@@ -413,7 +419,7 @@ class _Grouper:
             elif op.graph.building_function and op in {t.op for t in op.graph.outputs}:
                 self._refuse([key(tensor)], "is returned")
             else:
-                cause = "" if self._may_join(op) else NO_RULE
+                cause = "" if self._may_join(op) else _no_rule(op)
                 self._refuse([key(tensor)], f"is needed whole by {_named(op)}{cause}")
 
     def _refuse(self, tensors: Iterable[Key], reason: str) -> None:

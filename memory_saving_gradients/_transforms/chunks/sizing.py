@@ -8,7 +8,7 @@ from dataclasses import replace
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, is_view, key
-from ..._analysis.scratch import scratch_bytes
+from ..._analysis.scratch import scratch_bytes, widened_bytes
 from ..._analysis.shapes import Shapes
 from ..._ops import record_of, traits
 from ..._ops.common.spans import MOST_ENTRIES
@@ -28,6 +28,8 @@ _OVERHEAD = 0.15
 _BLOCK = 256
 # A draw's chunk is a run of numbers for each head and example. This works out their counters.
 _LAUNCHES_OF_A_DRAW = 15
+# Where no one kernel makes them, each run is a turn of an inner loop. Its other ops cost no launch.
+_OPS_OF_A_RUN = 40
 
 
 def measure(
@@ -54,7 +56,8 @@ def measure(
     rows = math.ceil(loop.length / max(int(turns), least_turns))
     lists = 0 if target.is_compiled else len(listed)
     chunks = Chunks(loop.length, rows, own.largest, own.growing(), fixed, turn, lists * _BLOCK)
-    return replace(chunks, overlap=halos.rows if halos else 0, least_turns=least_turns), work
+    shared, launches = halos.rows if halos else 0, own.launches + own.runs * _OPS_OF_A_RUN
+    return replace(chunks, overlap=shared, launches=launches, least_turns=least_turns), work
 
 
 class _TurnCost:
@@ -76,7 +79,7 @@ class _TurnCost:
         self._growing, self._fixed = (Body(target.is_compiled, target.is_gpu) for _ in range(2))
         plain = traits.IN_PLACE | traits.OVER_LOGITS
         self._in_place = traits.ELEMENTWISE if target.is_compiled else plain
-        self.largest = self.copied = self.launches = self.summed = 0
+        self.largest = self.copied = self.launches = self.runs = self.summed = 0
         self.work = 0.0
         for entry, size in self._slices(loop).items():
             self._growing.add((), {entry: size})
@@ -119,7 +122,7 @@ class _TurnCost:
         sizes = dict(sorted(pairs, key=lambda pair: -pair[1]))
         is_summed, nothing = not all(split.outputs), dict.fromkeys(sizes, 0)
         made = nothing if is_summed else {name: int(size * part) for name, size in sizes.items()}
-        fixed, growing = self._scratch(op)
+        fixed, growing = self._scratch(split)
         scratch = int((growing + self._drawn(split)) * part) + self._copies(split)
         self._growing.add(reads, made, scratch, op.type in self._in_place, awaited)
         self._fixed.add(reads, sizes if is_summed else nothing, fixed, after=awaited)
@@ -141,13 +144,16 @@ class _TurnCost:
         op, axis = split.op, split.outputs[0]
         if op.type not in traits.DRAWS or not axis or self._target.is_compiled:
             return 0
+        self.launches += _LAUNCHES_OF_A_DRAW
+        if is_drawn_at_once(self._target):
+            return self._shapes.bytes(op.outputs[0]) * 5 // 4
         runs = math.prod(self._shapes.of(op.outputs[0])[: axis.dim])
-        self.launches += _LAUNCHES_OF_A_DRAW + (0 if is_drawn_at_once(self._target) else runs)
-        return is_drawn_at_once(self._target) * self._shapes.bytes(op.outputs[0]) * 5 // 4
+        self.launches, self.runs = self.launches + runs, self.runs + runs
+        return 0
 
-    def _scratch(self, op: tf.Operation) -> tuple[int, int]:
+    def _scratch(self, split: Split) -> tuple[int, int]:
         """An op's scratch space: what it takes however few the rows are, and the rest."""
-        target, in_a_loop = self._target, record_of(op).loop_scratch
+        op, target, in_a_loop = split.op, self._target, record_of(split.op).loop_scratch
         scratch, workspace = scratch_bytes(op, self._shapes, target)
         if target.is_gpu and (target.is_compiled or op.type in traits.ALL_CONVOLUTIONS):
             return workspace, scratch - workspace
@@ -155,7 +161,12 @@ class _TurnCost:
             fixed, growing, copied = in_a_loop(op, self._shapes, target, bool(self._halos))
             self.copied += copied
             return fixed, growing
-        return 0, scratch
+        copies = zip(
+            widened_bytes(op, self._shapes, target), (*split.inputs, *split.outputs), strict=False
+        )
+        whole = sum(size for size, axis in copies if not axis)
+        self.copied += whole
+        return whole, scratch - whole
 
 
 def is_awaited(split: Split, target: Target) -> bool:

@@ -1,0 +1,74 @@
+"""A compiled function of the user's own is held against the compiler's count."""
+
+import warnings
+from functools import partial
+
+import pytest
+import tensorflow as tf
+from allocator import working_memory
+from support import assert_same, chain, data, loss_of, weights
+
+import memory_saving_gradients as msg
+from benchmarks.measure import MIB
+from memory_saving_gradients._tensorflow import runtime
+
+
+def compiled(loss, variables, gradients, spec=None):
+    step = lambda x: gradients(loss(x), variables)  # noqa: E731
+    return tf.function(step, spec and [spec], autograph=False, jit_compile=True)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    counted, count = [], runtime.defined_bytes
+    monkeypatch.setattr(
+        runtime, "defined_bytes", lambda *args: counted.append(count(*args)) or counted[-1]
+    )
+    return counted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [0.4, 20 * MIB])
+def test_a_limit_holds_or_one_warning_gives_the_count(budget):
+    kernels = [
+        tf.Variable(tf.random.stateless_normal((3, 3, 16, 16), [0, n]) / 10) for n in range(8)
+    ]
+    x = tf.random.stateless_normal((4, 64, 64, 16), [1, 0])
+
+    def loss(x):
+        for kernel in kernels:
+            x = tf.nn.max_pool2d(tf.nn.conv2d(x, kernel, 1, "SAME"), 3, 1, "SAME")
+        return loss_of(x)
+
+    stock = compiled(loss, kernels, tf.gradients)
+    ours = compiled(loss, kernels, partial(msg.gradients, memory_budget=budget))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert_same(ours(x), stock(x), 1e-4)
+    plain, peak = (working_memory(partial(step, x), 1) for step in (stock, ours))
+    passed = [warning for warning in said if "is passed under XLA" in str(warning.message)]
+    assert len(passed) == (peak > (budget if budget > 1 else budget * plain))
+
+
+def test_a_limit_that_holds_is_counted_once_at_the_hinted_sizes(counts):
+    ws, x = weights(), tf.constant(data())
+    spec = tf.TensorSpec([None, x.shape[1]])
+    gradients = partial(msg.gradients, memory_budget=12 * MIB, shape_hints={"x": x.shape})
+    stock, ours = (
+        compiled(lambda x: loss_of(chain(x, ws)), ws, way, spec)
+        for way in (tf.gradients, gradients)
+    )
+    assert_same(ours(x), stock(x))
+    assert counts == [pytest.approx(working_memory(partial(ours, x), 1), rel=0.05)]
+    assert counts[0] <= 12 * MIB < working_memory(partial(stock, x), 1)
+    assert "compiler gives" in str(msg.last_plan())
+
+
+@pytest.mark.parametrize(("budget", "rows"), [(None, 64), ("1GiB", 64), (0.5, None)])
+def test_nothing_is_compiled_with_no_limit_with_wide_room_or_at_unknown_sizes(budget, rows, counts):
+    ws, spec = weights(4), tf.TensorSpec([rows, data().shape[1]])
+    gradients = partial(msg.gradients, memory_budget=budget)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compiled(lambda x: loss_of(chain(x, ws)), ws, gradients, spec).get_concrete_function()
+    assert not counts and "only a guide" in " ".join(str(msg.last_plan()).split())
