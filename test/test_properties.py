@@ -284,6 +284,15 @@ def derivative(way, ours, fn, x, others=()):
 
 
 @examples(0.15)
+@example(  # An older op reads a region's copy of a call, which so must not wait for it.
+    graph=[
+        *(("centre", 1, 2, False), ("add", 4, 1, True), ("add", 6, 0, True)),
+        *(("swish", 3, 0, True), ("double", 4, 0, False), ("gate", 6, 0, False)),
+    ],
+    ways=[("forward", False), ("gradients", False), ("tape", True)],
+    span=3,
+    is_eager=True,
+)
 @example(  # An earlier plan's fence keeps a call in the step beside its own shadows.
     graph=[
         *[("centre", 3, 1, False), ("python", 1, 0, False), ("call", 6, 0, False)],

@@ -77,7 +77,8 @@ def _peak(op: tf.Operation, graph: tf.Graph, shapes: Shapes, target: Target) -> 
     results, hidden = {key(viewed(tensor)) for tensor in graph.outputs}, 0
     live = walk_back([*(tensor.op for tensor in graph.outputs), *graph.control_outputs])
     for inner in parents_first(graph.get_operations(), live):
-        if inner.type in traits.SOURCES | traits.SHAPES:
+        # A store's tensor is counted as kept, and so need not wait here for the store's turn.
+        if inner.type in traits.SOURCES | traits.SHAPES | traits.STORES:
             continue
         if is_view(inner, shapes):
             body.view(key(inner.outputs[0]), key(inner.inputs[0]))

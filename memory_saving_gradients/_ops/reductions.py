@@ -14,7 +14,7 @@ from .common.emitting import Chunk
 from .common.images import is_channels_last
 from .common.labels import Labels, from_left, static_axes, without
 from .common.readings import Exact, Planned, Probed
-from .common.record import Scratch, describe
+from .common.record import LoopScratch, Scratch, describe
 from .common.symbols import Dim
 
 
@@ -83,7 +83,32 @@ def _by_channel(op: tf.Operation, sizes: Probed) -> Labels:
     return Labels([row], [channels], frozenset(row) - set(channels))
 
 
-describe("BiasAddGrad", t.WITH_LAYOUT, t.FUSED_READERS, labels=_by_channel)
+def _is_summed_narrow(op: tf.Operation, target: Target) -> bool:
+    """Whether the kernel adds up in half precision, where a long sum can be off by a third."""
+    return target.has_native_cpu_kernels and op.outputs[0].dtype.size < tf.float32.size
+
+
+def _bias_chunk(chunk: Chunk) -> list[tf.Tensor]:
+    op = chunk.op
+    if not _is_summed_narrow(op, chunk.target):
+        return chunk.run()
+    wide, layout = tf.cast(chunk.inputs[0], tf.float32), op.get_attr("data_format").decode()
+    total = tf.raw_ops.BiasAddGrad(out_backprop=wide, data_format=layout)
+    return [tf.cast(total, op.outputs[0].dtype)]
+
+
+def _bias_scratch(op: tf.Operation, shapes: Planned, target: Target, is_tiled: bool) -> LoopScratch:
+    wide = tf.float32.size * shapes.elements(op.inputs[0])
+    return LoopScratch(0, wide if _is_summed_narrow(op, target) else 0)
+
+
+describe(
+    "BiasAddGrad",
+    *(t.WITH_LAYOUT, t.FUSED_READERS),
+    labels=_by_channel,
+    chunk=_bias_chunk,
+    loop_scratch=_bias_scratch,
+)
 
 
 def _is_counting(op: tf.Operation) -> bool:

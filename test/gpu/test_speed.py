@@ -1,5 +1,7 @@
 """Our loops make the host wait no more than the plain step does, and launch few kernels."""
 
+import math
+import re
 from functools import partial
 
 import pytest
@@ -31,11 +33,12 @@ def test_the_mock_counts_a_kernel_whoever_launches_it(is_compiled):
 @pytest.mark.slow
 @pytest.mark.mock
 def test_a_chunks_dropout_takes_few_launches_however_many_heads_it_has():
-    counts = []
+    counts, turns = [], []
     for rate in (0, 0.1):
         counts.append(launches_and_waits(attention(rate, msg.gradients, memory_budget="500MiB")))
-        assert "of 2048 rows" in str(msg.last_plan())
-    assert counts[1][0] <= 3 * counts[0][0]
+        rows = re.findall(r"(\d+) of 2048 rows", str(msg.last_plan()))
+        turns.append(sum(math.ceil(2048 / int(count)) for count in rows))
+    assert counts[1][0] / turns[1] <= 2 * counts[0][0] / turns[0]
     assert counts[1][1] == launches_and_waits(attention(0.1, tf.gradients))[1]
 
 

@@ -1,5 +1,6 @@
 """Carries out a schedule: copies the forward ops, and points the backward ops at the copies."""
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import tensorflow as tf
@@ -7,9 +8,9 @@ import tensorflow as tf
 from ..._analysis import effects
 from ..._analysis.buffers import Key, key
 from ..._analysis.extract import Extraction
-from ..._analysis.sessions import Demands
+from ..._analysis.sessions import Demands, waited_for
 from ..._analysis.shapes import Shape
-from ..._analysis.step import inputs_first, walk_back
+from ..._analysis.step import depth_first, inputs_first, walk_back
 from ..._ops import traits
 from ..._ops.pooling import pool_again
 from ..._planner.ordering import Schedule
@@ -176,16 +177,15 @@ class _Rewriter:
         shadows = self._extraction.step.shadows.calls
         # A shadow's readers will read its call, and so come after all that the call needs.
         needed_by_calls = walk_back(shadows.values())
+        newest = _newest_needed(self._ops, shadows) if shadows else {}
         for earlier, tick in (*waits, *self._schedule.fences):
             before, op = self._ops[earlier], self._ops[tick]
             # A Session may have run the forward ops already, and then they cannot be changed.
             may_change = tick >= forward or self._graph.building_function
             if not may_change or before in shadows or op in shadows:
                 continue
-            is_newer = graphs.creation_index(before) > graphs.creation_index(op)
-            if (is_newer and op in needed_by_calls) or not self._may_wait(
-                self._given[tick], earlier
-            ):
+            may_cycle = op in needed_by_calls and newest[before] >= graphs.creation_index(op)
+            if may_cycle or not self._may_wait(self._given[tick], earlier):
                 continue
             if not self._by_data:
                 self._edits.order(end_of(before), op)
@@ -325,3 +325,21 @@ class _Rewriter:
                 self._edits.order(snapshot.op, seed.op)
             self._snapshots[key(tensor)] = snapshot
         return self._snapshots[key(tensor)]
+
+
+def _newest_needed(
+    ops: Sequence[tf.Operation], calls: Mapping[tf.Operation, tf.Operation]
+) -> dict[tf.Operation, int]:
+    """For each op, the highest creation index of all that it needs once `calls` replace shadows.
+
+    An op's own index does not tell, since an earlier rewrite may have pointed it at a newer copy.
+    """
+
+    def before(op: tf.Operation) -> list[tf.Operation]:
+        return [calls[op]] if op in calls else waited_for(op)
+
+    newest: dict[tf.Operation, int] = {}
+    for op in depth_first(ops, before):
+        own = 0 if op in calls else graphs.creation_index(op)
+        newest[op] = max([own, *(newest.get(parent, 0) for parent in before(op))])
+    return newest

@@ -225,7 +225,8 @@ class _BackwardPass:
         copies = self._copy(self._regions[region], [original for _, _, original in reads], gate)
         if not gate.by_data and tf.is_symbolic_tensor(after[0]):
             copied = dict.fromkeys(copy.op for copy in copies.values())
-            self._stretches.append((after[0], [*copied, *behind]))
+            later = [op for op in behind if op is not after[0].op]
+            self._stretches.append((after[0], [*copied, *later]))
         move = Edits().redirect if self._graph is self._forward else graphs.rewire
         for op, index, original in reads:
             move(op, index, copies[key(original)])
@@ -274,13 +275,14 @@ class _BackwardPass:
 
 
 def _own_inputs(ops: list[tf.Operation], needed: set[tf.Operation]) -> list[tf.Operation]:
-    """The `needed` ops that these read, and that no other of the `needed` reads."""
+    """The `needed` ops that these read, and that no other of the `needed` reads or waits for."""
     own = set(ops)
     parents = {t.op: None for op in ops for t in op.inputs if t.op in needed and t.op not in own}
     return [
         parent
         for parent in parents
         if all(own.issuperset(needed.intersection(t.consumers())) for t in parent.outputs)
+        and not graphs.control_readers(parent)
     ]
 
 
