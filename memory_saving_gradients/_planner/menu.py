@@ -244,7 +244,8 @@ def _with_rows(offer: Offer[T], point: Point) -> Iterator[Candidate[T]]:
     rows = np.ceil(length / turns)
     used = beside + np.floor(growing * rows / length) + kept * turns
     peaks = np.maximum(used.max(axis=1), point.bare)
-    squares = (row * rows * largest * rows / length).max(axis=1)
+    blocks = np.array([chunks.block for chunks in loops.values()], float)
+    squares = (row * rows * largest * rows / length + blocks**2).max(axis=1)
     for own, peak, more, square in zip(
         rows, peaks, turns @ (turn * point.runs), squares, strict=True
     ):

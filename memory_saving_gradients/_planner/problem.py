@@ -45,6 +45,8 @@ class Chunks:
     """Whether nested recomputation may run the whole loop again."""
     overlap: int = 0
     """The most rows that a tile shares with its neighbours. They are in `fixed` and `turn`."""
+    block: int = 0
+    """The bytes of the largest single block in `fixed`, such as a sum's next term."""
     launches: int = 0
     """The ops that one turn runs."""
     least_turns: int = 2

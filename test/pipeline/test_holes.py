@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from allocator import fill_holes, untouched, working_memory
+from allocator import fill_holes, peaks, untouched, working_memory
 from support import ROWS, WIDTH, assert_same, chain, check, data, loss_of, needs_numpy_2, weights
 
 import memory_saving_gradients as msg
@@ -163,7 +163,8 @@ def test_a_prediction_with_no_chunks_is_left_in_stocks_order():
     for branch in branches[1:]:
         total = keras.layers.Conv2D(16, 3, padding="same", activation="relu")(total) + branch
     model, x = keras.Model(given, total), np.ones((1, 128, 128, 4), "f")
-    plain = working_memory(lambda: model.predict_on_batch(x))
+    plain = working_memory(lambda: model.predict_on_batch(x), 10)
     msg.enable(model)
-    assert working_memory(lambda: model.predict_on_batch(x)) <= 1.1 * plain
+    # TensorFlow runs the branches in any order, so the peaks of one graph vary by a tensor or two.
+    assert min(peaks(lambda: model.predict_on_batch(x), 10)) <= plain
     assert msg.last_plan().peak_bytes == msg.last_plan().plain_peak_bytes

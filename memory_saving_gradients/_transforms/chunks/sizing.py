@@ -57,7 +57,9 @@ def measure(
     lists = 0 if target.is_compiled else len(listed)
     chunks = Chunks(loop.length, rows, own.largest, own.growing(), fixed, turn, lists * _BLOCK)
     shared, launches = halos.rows if halos else 0, own.launches + own.runs * _OPS_OF_A_RUN
-    return replace(chunks, overlap=shared, launches=launches, least_turns=least_turns), work
+    return replace(
+        chunks, overlap=shared, block=own.block, launches=launches, least_turns=least_turns
+    ), work
 
 
 class _TurnCost:
@@ -79,7 +81,7 @@ class _TurnCost:
         self._growing, self._fixed = (Body(target.is_compiled, target.is_gpu) for _ in range(2))
         plain = traits.IN_PLACE | traits.OVER_LOGITS
         self._in_place = traits.ELEMENTWISE if target.is_compiled else plain
-        self.largest = self.copied = self.launches = self.runs = self.summed = 0
+        self.largest = self.block = self.copied = self.launches = self.runs = self.summed = 0
         self.work = 0.0
         for entry, size in self._slices(loop).items():
             self._growing.add((), {entry: size})
@@ -127,6 +129,7 @@ class _TurnCost:
         self._growing.add(reads, made, scratch, op.type in self._in_place, awaited)
         self._fixed.add(reads, sizes if is_summed else nothing, fixed, after=awaited)
         self.largest = max(self.largest, sum(made.values()))
+        self.block = max(self.block, fixed, *(sizes.values() if is_summed else ()))
         if is_summed:
             self._fixed.add(sizes, {})
             self.summed += sum(sizes.values())
