@@ -50,6 +50,13 @@ def pytest_pycollect_makemodule(module_path):
         importlib.import_module("devices")  # It must configure TensorFlow before any test does.
 
 
+def pytest_pyfunc_call(pyfuncitem):
+    if "ALONE" in os.environ or not pyfuncitem.get_closest_marker("alone"):
+        return None
+    importlib.import_module("forked").run_test(pyfuncitem, {"ALONE": 1})
+    return True
+
+
 def pytest_collection_finish():
     """Tracing collects garbage often, and each full pass would walk every imported module."""
     gc.freeze()

@@ -44,6 +44,16 @@ def run(args, cwd, env, timeout):
         return subprocess.CompletedProcess(args, process.exitcode, *map(Path.read_text, outputs))
 
 
+def run_test(item, settings):
+    """Runs one test in a process of its own, with these environment variables added."""
+    root = item.config.rootpath
+    env = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    env |= {"PYTHONPATH": str(root), **{name: str(value) for name, value in settings.items()}}
+    plugins = [f"-pno:{name}" for name in ("cacheprovider", "hypothesispytest", "xdist")]
+    done = run(["-m", "pytest", "-q", "--slow", *plugins, item.nodeid], root, env, timeout=500)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
 def _child(args, cwd, env, outputs):
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)

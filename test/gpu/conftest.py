@@ -26,11 +26,5 @@ def pytest_pyfunc_call(pyfuncitem):
         (pytest.fail if "REQUIRE_GPU_TESTS" in os.environ else pytest.skip)(reason)
     else:
         card = {"MOCK_GPUS": 1, **driver.environment(), **(needs_mock.kwargs if needs_mock else {})}
-    root = pyfuncitem.config.rootpath
-    env = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
-    env |= {"ON_A_CARD": "1", "PYTHONPATH": str(root), **{k: str(v) for k, v in card.items()}}
-    plugins = [f"-pno:{name}" for name in ("cacheprovider", "hypothesispytest", "xdist")]
-    command = ["-m", "pytest", "-q", "--slow", *plugins, pyfuncitem.nodeid]
-    done = forked.run(command, root, env, timeout=500)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    forked.run_test(pyfuncitem, {"ON_A_CARD": 1, **card})
     return True
