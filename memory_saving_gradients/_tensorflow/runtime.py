@@ -2,6 +2,8 @@
 
 import functools
 import os
+import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +15,6 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 # glibc's number for it. Python has no name for this one.
 _LEVEL3_CACHE_SIZE = 194
-_STAGE = "optimized_hlo_proto_serialized"
 
 
 def uses_onednn() -> bool:
@@ -26,7 +27,7 @@ def is_deterministic() -> bool:
 
 def compiled_bytes(function: Any, *arguments: Any) -> int:
     """Compiles afresh, and returns what XLA allocates for a call: temporaries and new results."""
-    return _allocated(function.experimental_get_compiler_ir(*arguments)(_STAGE))
+    return _allocated(function.experimental_get_compiler_ir(*arguments))
 
 
 def defined_bytes(atomic: Any, specs: list[tf.TensorSpec], captures: list[tf.Tensor]) -> int:
@@ -35,10 +36,14 @@ def defined_bytes(atomic: Any, specs: list[tf.TensorSpec], captures: list[tf.Ten
         name=atomic.name, captured_inputs=captures, structured_input_signature=specs
     )
     with tf.init_scope():
-        return _allocated(compiler_ir.from_concrete_function(stand_in)(_STAGE))
+        return _allocated(compiler_ir.from_concrete_function(stand_in))
 
 
-def _allocated(program: bytes) -> int:
+def _allocated(compile_to: Callable[..., bytes]) -> int:
+    # With no device named, TensorFlow finds one by a random draw, which moves the user's stream.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "device_name is being deprecated")
+        program = compile_to("optimized_hlo_proto_serialized", device_name=tf.sin(0.0).device)
     return sum(
         block.size
         for block in hlo_pb2.HloProto.FromString(program).buffer_assignment.buffer_allocations

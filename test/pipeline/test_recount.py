@@ -3,6 +3,7 @@
 import warnings
 from functools import partial
 
+import keras
 import pytest
 import tensorflow as tf
 from allocator import working_memory
@@ -50,7 +51,7 @@ def test_a_limit_holds_or_one_warning_gives_the_count(budget):
     assert len(passed) == (peak > (budget if budget > 1 else budget * plain))
 
 
-def test_a_limit_that_holds_is_counted_once_at_the_hinted_sizes(counts):
+def test_a_limit_in_bytes_is_counted_once_at_the_hinted_sizes(counts):
     ws, x = weights(), tf.constant(data())
     spec = tf.TensorSpec([None, x.shape[1]])
     gradients = partial(msg.gradients, memory_budget=12 * MIB, shape_hints={"x": x.shape})
@@ -58,9 +59,13 @@ def test_a_limit_that_holds_is_counted_once_at_the_hinted_sizes(counts):
         compiled(lambda x: loss_of(chain(x, ws)), ws, way, spec)
         for way in (tf.gradients, gradients)
     )
-    assert_same(ours(x), stock(x))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert_same(ours(x), stock(x))
     assert counts == [pytest.approx(working_memory(partial(ours, x), 1), rel=0.05)]
-    assert counts[0] <= 12 * MIB < working_memory(partial(stock, x), 1)
+    assert 1.2 * counts[0] < working_memory(partial(stock, x), 1)
+    # TensorFlow 2.16's compiler takes a little more than the budget.
+    assert any("is passed" in str(warning.message) for warning in said) == (counts[0] > 12 * MIB)
     assert "compiler gives" in str(msg.last_plan())
 
 
@@ -72,3 +77,19 @@ def test_nothing_is_compiled_with_no_limit_with_wide_room_or_at_unknown_sizes(bu
         warnings.simplefilter("ignore")
         compiled(lambda x: loss_of(chain(x, ws)), ws, gradients, spec).get_concrete_function()
     assert not counts and "only a guide" in " ".join(str(msg.last_plan()).split())
+
+
+@pytest.mark.parametrize("way", ["a function", "keras"])
+def test_a_count_takes_no_number_from_the_users_random_stream(way):
+    x, ws = tf.constant(data()), weights(8)
+    model = keras.Sequential([keras.Input(x.shape[1:]), *(keras.layers.Dense(32) for _ in ws)])
+    model.compile("sgd", "mse", jit_compile=True)
+    tf.random.set_seed(1)
+    expected = tf.random.normal([])
+    tf.random.set_seed(1)
+    if way == "keras":
+        msg.enable(model, memory_budget=0.99).train_on_batch(x, x)
+    else:
+        gradients = partial(msg.gradients, memory_budget=0.99)
+        compiled(lambda x: loss_of(chain(x, ws)), ws, gradients)(x)
+    assert "compiler gives" in str(msg.last_plan()) and tf.random.normal([]) == expected
