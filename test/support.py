@@ -28,6 +28,7 @@ from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._target import Target
 from memory_saving_gradients._tensorflow import formulas, functions, graphs
 from memory_saving_gradients._tensorflow.eager import EagerOp
+from memory_saving_gradients._tensorflow.host import on_host
 from memory_saving_gradients._transforms.chunks import entry, grouping, offers, tile_offers
 from memory_saving_gradients._transforms.chunks.axes import Axis
 from memory_saving_gradients._transforms.chunks.cuts import Cuts
@@ -267,7 +268,9 @@ def forced_chunks(rows, dim=0, tiles=None):
     whole_runs = []
 
     def note_whole_runs(overflows, _):
-        flag = tf.reduce_any(overflows)
+        # On the mock GPU, a kernel's result is whatever its memory held before.
+        with on_host():
+            flag = tf.reduce_any(overflows)
         note = tf.numpy_function(lambda is_set: whole_runs.extend([1] * int(is_set)), [flag], [])
         flag.graph.control_outputs.append(note)
 

@@ -64,7 +64,8 @@ def test_what_cudnn_takes_to_tune_a_new_size_is_not_taken_for_the_steps_peak():
         model.fit(batches, steps_per_epoch=len(sides), verbose=0, shuffle=False)
         return msg.last_plan().peak_bytes, len(msg.last_plan().recomputed)
 
-    assert plan_after([1024, 1020, 1020, 1020]) == plan_after([1024, 1020, 1022, 1020])
+    # The open trace's second step is measured, and its size is new.
+    assert plan_after([1024, 1020]) == plan_after([1024, 1020, 1022, 1021])
 
 
 @pytest.mark.slow
