@@ -44,10 +44,15 @@ def run(args, cwd, env, timeout):
         return subprocess.CompletedProcess(args, process.exitcode, *map(Path.read_text, outputs))
 
 
+def inherited():
+    """The environment for a new process. Importing transformers has it ask for the old Keras."""
+    return {name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"}
+
+
 def run_test(item, settings):
     """Runs one test in a process of its own, with these environment variables added."""
     root = item.config.rootpath
-    env = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    env = {name: value for name, value in inherited().items() if "PYTEST" not in name}
     env |= {"PYTHONPATH": str(root), **{name: str(value) for name, value in settings.items()}}
     plugins = [f"-pno:{name}" for name in ("cacheprovider", "hypothesispytest", "xdist")]
     done = run(["-m", "pytest", "-q", "--slow", *plugins, item.nodeid], root, env, timeout=500)

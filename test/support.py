@@ -336,7 +336,7 @@ def python(*args, cwd=ROOT, check=True, fresh=False, **variables):
     Unless it is `fresh`, TensorFlow has been imported there already.
     """
     # The other core is another test's, so threads that split one op would only spin.
-    env = {**os.environ, "TF_NUM_INTRAOP_THREADS": "1"}
+    env = {**forked.inherited(), "TF_NUM_INTRAOP_THREADS": "1"}
     env |= {} if "ON_A_CARD" in env else {"CUDA_VISIBLE_DEVICES": "-1"}
     env |= {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'test'}", **variables}
     env = {name: value for name, value in env.items() if value is not None}

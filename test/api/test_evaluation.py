@@ -145,6 +145,7 @@ def test_an_exported_model_holds_nothing_of_ours(k, tmp_path):
     assert_same(result, tf.constant(expected))
 
 
+@pytest.mark.alone
 def test_what_else_the_device_holds_is_counted_even_if_it_comes_later():
     model = wide(keras)
     msg.enable(model, device_memory=in_use() + 96 * MIB).predict_on_batch(X)
