@@ -60,7 +60,8 @@ def test_both_sides_of_a_comparison_come_from_one_run(kind, way):
     def block(x, ws):
         return chain(tf.tanh(KINDS[kind](chain(x, ws[:2]) @ ws[2])), ws[3:])
 
-    ws, x = weights(20), tf.constant(data(ROWS))
+    # Stock's own peak varies by a third with its order, so the chain is deep enough to cover that.
+    ws, x = weights(32), tf.constant(data(ROWS))
     stock = step_of("eager" if "eager" in way else "", block, ws, x)
     with nudged_copies():
         compare(stock, step_of(way, block, ws, x), saves=1.2, tolerance=1e-4)
