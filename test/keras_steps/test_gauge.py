@@ -51,6 +51,8 @@ def test_an_estimate_that_is_too_low_is_corrected_and_no_step_is_lost():
 @pytest.mark.slow
 def test_an_estimate_that_is_too_high_gives_back_some_of_the_time():
     model = msg.enable(stack(), memory_budget=24 * MIB)
+    # An earlier test's peak, if it is within the plan, would be taken as this step's bound.
+    tf.config.experimental.reset_memory_stats(device())
     with misjudging(3):
         model.train_on_batch(X, X)
         first = msg.last_plan()
