@@ -87,6 +87,18 @@ def empty_device(monkeypatch):
 
 
 @pytest.fixture
+def counts(monkeypatch):
+    """Gives a list, which gets the bytes of each step that XLA compiles to count it."""
+    from memory_saving_gradients._tensorflow import runtime
+
+    counted, count = [], runtime._allocated
+    monkeypatch.setattr(
+        runtime, "_allocated", lambda *args: counted.append(count(*args)) or counted[-1]
+    )
+    return counted
+
+
+@pytest.fixture
 def calls_of(monkeypatch):
     """Gives a list, which gets the arguments of each call of a function."""
 

@@ -183,7 +183,7 @@ class Shapes:
         return real, shapes
 
     def opaque_ops(self, ops: Iterable[tf.Operation]) -> Iterator[tuple[tf.Operation, "Shapes"]]:
-        """The loops, branches and calls at any depth, with their shapes, once for each call."""
+        """The loops, branches and calls that `ops` are or stand for, with the shapes round each."""
         for op in ops:
             if (real := self._shadows.stand_ins.get(op, op)).type in traits.OPAQUE:
                 yield real, self if real is op else self.real_tensor(op.inputs[0])[1]

@@ -12,7 +12,7 @@ from .._pipeline.advice import ways_out
 from .._pipeline.compiler import WELL_USED, limit_of
 from .._pipeline.limits import USABLE
 from .._profiler.peaks import step_peaks
-from .._report.plan import Plan, details_of
+from .._report.plan import Plan, details_of, fullest_device
 from .._report.units import format_bytes
 from .._tensorflow import cards
 from .buckets import Bucket, FedShapes, name_of, volume
@@ -62,7 +62,7 @@ class Gauge:
         plan = bucket.plan
         assert plan
         details = details_of(plan)
-        device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+        device = fullest_device(plan)
         counts = cards.counts(device, self._strategy)
         if counts is None or (options.may_grow and details.guessed):
             bucket.measured = volume(fed)

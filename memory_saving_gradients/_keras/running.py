@@ -17,7 +17,7 @@ from .._options import Options, Owner
 from .._pipeline.advice import less_input
 from .._pipeline.compiler import limit_of
 from .._pipeline.forward_step import steps_in_turn
-from .._report.plan import Plan, details_of
+from .._report.plan import Plan, details_of, fullest_device
 from .._report.units import format_bytes
 from .._target import device_name
 from .._tensorflow import cards, keras_classes, keras_data, seeds
@@ -136,7 +136,7 @@ class Runner:
         """Drops the plans that newer tensors have crowded, such as an optimizer's state."""
 
         def is_crowded(plan: Plan) -> bool:
-            device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+            device = fullest_device(plan)
             room = total(device) - plan.resident_bytes - plan.peak_bytes
             # Collecting garbage is slow, and so comes second.
             counts = (

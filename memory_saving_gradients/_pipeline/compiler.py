@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .._analysis.resident import Resident
 from .._options import UNLIMITED, Budget, Checked, Options
-from .._report.plan import Plan, details_of
+from .._report.plan import Plan, details_of, fullest_device
 from .._report.units import format_bytes
 from .advice import BELOW_FLOOR, BelowFloorError, ways_out
 from .limits import Limit, device_total, tightest_limit
@@ -82,7 +82,7 @@ def fits_the_device(plan: Plan, is_plain: bool = False) -> bool:
     """Whether a step may be compiled to be counted. XLA's autotuner allocates as it compiles."""
     # It holds a product's operands, its result, and a second result to compare that with.
     largest = max((tensor.bytes for tensor in details_of(plan).at_peak), default=0)
-    device = max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+    device = fullest_device(plan)
     peak = plan.plain_peak_bytes if is_plain else plan.peak_bytes
     return plan.resident_bytes + peak + largest <= device_total("auto", device)
 

@@ -153,6 +153,11 @@ def details_of(plan: Plan) -> Details:
     return plan._details  # noqa: SLF001
 
 
+def fullest_device(plan: Plan) -> str:
+    """The name of the device with the highest peak."""
+    return max(plan.devices, key=lambda name: plan.devices[name].peak_bytes)
+
+
 def beside(plan: Plan, others: Sequence[Plan]) -> Plan:
     """A copy of the plan whose text also has a line on each of the others."""
     details = replace(details_of(plan), others=tuple(others))

@@ -12,7 +12,6 @@ from support import ROWS, WIDTH, assert_same, data
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
-from memory_saving_gradients._tensorflow import runtime
 
 X = tf.constant(data())
 BUDGET = 8 * MIB
@@ -28,15 +27,6 @@ def compiled_model(k):
 
 def train(model):
     return working_memory(lambda: model.train_on_batch(X, X), runs=5)
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    counted, count = [], runtime.compiled_bytes
-    monkeypatch.setattr(
-        runtime, "compiled_bytes", lambda *args: counted.append(count(*args)) or counted[-1]
-    )
-    return counted
 
 
 @pytest.mark.slow

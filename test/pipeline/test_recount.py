@@ -11,21 +11,11 @@ from support import assert_same, chain, data, loss_of, weights
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB
-from memory_saving_gradients._tensorflow import runtime
 
 
 def compiled(loss, variables, gradients, spec=None):
     step = lambda x: gradients(loss(x), variables)  # noqa: E731
     return tf.function(step, spec and [spec], autograph=False, jit_compile=True)
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    counted, count = [], runtime.defined_bytes
-    monkeypatch.setattr(
-        runtime, "defined_bytes", lambda *args: counted.append(count(*args)) or counted[-1]
-    )
-    return counted
 
 
 @pytest.mark.slow

@@ -99,7 +99,8 @@ class _TurnCost:
 
     def growing(self) -> int:
         """The peak of what shrinks with the chunk, at these shares."""
-        # Of a loop's many turns, one is likely to meet a worse order than a step does.
+        # Of a loop's many turns, one is likely to meet a worse order than a step does. On a GPU,
+        # that room also serves as the hole that the largest block needs in a full heap.
         return self._growing.peak(more_lagging=1)
 
     def fixed(self) -> int:
