@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
+from unittest import mock
 
 T = TypeVar("T")
 
@@ -25,8 +26,14 @@ def chosen(names: Iterable[str]) -> list[str]:
     return given.split(",") if given else list(names)
 
 
-def each(rows: Callable[[str, int], Iterable[T]], names: Iterable[str], rounds: int) -> Iterator[T]:
+def each(
+    rows: Callable[[str, int], Iterable[T]],
+    names: Iterable[str],
+    rounds: int,
+    environment: Callable[[str], dict[str, str]] = lambda _: {},
+) -> Iterator[T]:
     for name in chosen(names):
-        found = alone(listed, rows, name, rounds)
+        with mock.patch.dict(os.environ, environment(name)):
+            found = alone(listed, rows, name, rounds)
         print(*found, sep="\n", file=sys.stderr, flush=True)
         yield from found

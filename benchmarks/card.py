@@ -54,7 +54,7 @@ def card(rounds: int) -> Iterator[Found]:
     has_peer = is_real and importlib.util.find_spec("torch") and apart.alone(_has_cuda)
     names = apart.chosen(MODELS)
     jobs = {
-        (name, way): Job(f"{name}, {way}", min(mebibytes, size), partial(run, rounds * is_real))
+        (name, way): Job(f"{name}, {way}", mebibytes, partial(run, rounds * is_real))
         for name in names
         for way, mebibytes, run in _ways(name, size, bool(has_peer))
     }
@@ -82,9 +82,9 @@ def _ways(name: str, size: int, has_peer: bool) -> Iterator[tuple[str, int, Any]
             yield way, cap, partial(_call, "card_steps", "step", built, model.is_compiled, how, cap)
     if has_peer and name in MODELS and model.is_compiled:
         if model.plain:
-            yield PEER, model.plain, partial(_call, "card_peer", "step", built, False)
+            yield PEER, min(model.plain, size), partial(_call, "card_peer", "step", built, False)
         if model.has_blocks:
-            yield LEAN_PEER, model.ours, partial(_call, "card_peer", "step", built, True)
+            yield LEAN_PEER, min(model.ours, size), partial(_call, "card_peer", "step", built, True)
 
 
 def _call(module: str, function: str, *args: Any) -> Any:

@@ -199,6 +199,7 @@ def step(name: str, is_lean: bool, rounds: int) -> Iterator[Found]:
     torch.cuda.empty_cache()  # What cuDNN's trials took.
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
-    waited_for()
+    for _ in range(3):
+        waited_for()
     yield {"MiB": (torch.cuda.max_memory_allocated() - held) >> 20, "first step s": round(seconds)}
     yield {"ms": round(1e3 * median(pytorch.seconds(waited_for) for _ in range(rounds)), 1)}

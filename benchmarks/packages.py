@@ -1,11 +1,9 @@
 """Other people's packages, unchanged but for the one line. They need the `packages` extra."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 from . import measure  # isort: skip
 
@@ -175,21 +173,17 @@ def packages(rounds: int) -> Iterator[Row]:
     are. T5's equal stock's bit for bit with Grappler off. In segmentation-models, stock's own
     gradients change as much when the input moves by 1e-6, since some ReLUs then fall otherwise.
     """
-    return _each((name for name in _PROGRAMS if name not in _FOR_A_CARD), rounds)
+    names = (name for name in _PROGRAMS if name not in _FOR_A_CARD)
+    return apart.each(_package, names, rounds, _keras_for)
 
 
 def on_a_card(_: int) -> Iterator[Row]:
     """VoxelMorph at its usual size of 160 x 192 x 224, without XLA."""
-    return _each(_FOR_A_CARD, 0)
+    return apart.each(_package, _FOR_A_CARD, 0, _keras_for)
 
 
-def _each(names: Iterable[str], rounds: int) -> Iterator[Row]:
-    for name in apart.chosen(names):
-        legacy = {"TF_USE_LEGACY_KERAS": "1"} if name.startswith(_ON_TF_KERAS) else {}
-        with mock.patch.dict(os.environ, legacy):
-            rows = apart.alone(_package, name, rounds)
-        print(*rows, sep="\n", file=sys.stderr, flush=True)
-        yield from rows
+def _keras_for(name: str) -> dict[str, str]:
+    return {"TF_USE_LEGACY_KERAS": "1"} if name.startswith(_ON_TF_KERAS) else {}
 
 
 def _package(name: str, rounds: int) -> list[Row]:

@@ -38,9 +38,9 @@ def copying_reads(step: Step) -> dict[tf.Operation, None]:
 
     Grappler removes one whose value nothing needs.
     """
-    ops = (*step.forward, *step.backward)
+    ops = () if step.target.is_compiled else (*step.forward, *step.backward)
     by_rows = {op.inputs[0].op for op in ops if op.type in traits.BY_ROWS}
-    if step.target.is_compiled or not by_rows:
+    if not by_rows:
         return {}
     needed = {tensor.op for op in ops if op.type not in traits.SHAPES for tensor in op.inputs}
     reads = (op for op in ops if op.type in traits.WHOLE_READS and op in needed)

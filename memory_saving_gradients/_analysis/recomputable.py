@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from .._ops import traits
+from .._target import may_mix_kernels
 from .._tensorflow import graphs
 from ..policies import CheckpointPolicy
-from . import comparisons, effects
+from . import comparisons, contents, effects
 
 STATEFUL = "it is stateful"
+UNREPEATABLE = "under auto-clustering, a copy of it may draw other numbers"
 CONTROL_FLOW = "it is in v1 control flow, or read there"
 HANDLES = "it handles lists, resources or strings"
 CHOICE = "it makes a discrete choice, which a copy could make otherwise"
@@ -26,7 +28,14 @@ def obstacle(op: tf.Operation) -> str | None:
         return CONTROL_FLOW
     if comparisons.may_tie(op):
         return TIE
-    return kind_obstacle(op.type, [t.dtype for t in op.inputs], [t.dtype for t in op.outputs])
+    reason = kind_obstacle(op.type, [t.dtype for t in op.inputs], [t.dtype for t in op.outputs])
+    return UNREPEATABLE if reason != STATEFUL and _may_draw_otherwise(op) else reason
+
+
+def _may_draw_otherwise(op: tf.Operation) -> bool:
+    if not ((op.type in traits.SEEDED or op.type in traits.OPAQUE) and may_mix_kernels(op.graph)):
+        return False
+    return op.type in traits.SEEDED or bool(contents.kinds_inside([op])[op] & traits.SEEDED)
 
 
 def kind_obstacle(
@@ -56,23 +65,23 @@ def may_replay(op: tf.Operation, inside: frozenset[str]) -> bool:
     caller sees to it that variables still hold what they did.
     """
     harmless = traits.READS | traits.CALLS | traits.LOOPS | traits.BRANCHES
-    if any(map(effects.is_stateful, (inside | {op.type}) - harmless)):
+    if any(map(effects.is_stateful, (inside | {op.type}) - harmless)) or _may_draw_otherwise(op):
         return False
     is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
     return not (obstacle(op) == CHOICE and is_stackable and op.type != "Where")
 
 
 def masks_of_draws(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    """The boolean masks made from stateful draws. Each is smaller to keep than its draw."""
+    """The boolean masks of draws that cannot be repeated. Each is smaller than its draw."""
     return {op for op in _noise(ops) if [t.dtype for t in op.outputs] == [tf.bool]}
 
 
 def _noise(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
-    """Stateful draws, and what is made of nothing else."""
+    """Draws that cannot be repeated, and what is made of nothing else."""
     fixed, noise = shape_arithmetic(ops), set[tf.Operation]()
     for op in ops:
         varying = [tensor for tensor in op.inputs if tensor.op not in fixed]
-        is_draw = effects.is_stateful(op.type) and not any(
+        is_draw = (effects.is_stateful(op.type) or _may_draw_otherwise(op)) and not any(
             effects.is_differentiable(t) or t.dtype == tf.resource for t in varying
         )
         if is_draw or (varying and noise.issuperset(tensor.op for tensor in varying)):

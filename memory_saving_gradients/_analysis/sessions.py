@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from .._ops import traits
 from .._tensorflow import control_flow, graphs
+from .contents import passed_on
 
 T = TypeVar("T")
 
@@ -75,9 +76,7 @@ def _conditions(op: tf.Operation, known: dict[tf.Operation, Conditions]) -> Cond
 def _branch(tensor: tf.Tensor) -> Conditions:
     if tensor.op.type not in traits.V1_SWITCHES:
         return frozenset()
-    predicate = tensor.op.inputs[1]
-    while predicate.op.type in traits.IDENTITIES:
-        predicate = predicate.op.inputs[0]
+    predicate = passed_on(tensor.op.inputs[1])
     if predicate.op.type == "LoopCond":
         return frozenset()
     return frozenset({(predicate.op, predicate.value_index, tensor.value_index)})

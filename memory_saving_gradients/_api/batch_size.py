@@ -19,7 +19,7 @@ from .._options import (
     parse_device_memory,
     parse_options,
 )
-from .._pipeline.advice import BELOW_FLOOR, SLOW, BelowFloorError
+from .._pipeline.advice import BELOW_FLOOR, NEAR_FLOOR, SLOW, BelowFloorError
 from .._pipeline.limits import Limit, device_total, working_room
 from .._pipeline.planning import plans_of
 from .._pipeline.recount import PASSED_UNDER_XLA
@@ -101,7 +101,7 @@ def largest_batch(
         specs = [tf.TensorSpec([size, *leaves[i].shape[1:]], leaves[i].dtype) for i in batched]
         options.said.difference_update([text for text in options.said if BELOW_FLOOR in text])
         with warnings.catch_warnings(record=True) as said, programs.owning:
-            warnings.filterwarnings("ignore", f".*{SLOW}")
+            warnings.filterwarnings("ignore", f".*({SLOW}|{NEAR_FLOOR})")
             warnings.filterwarnings("always", f".*{BELOW_FLOOR}")
             try:
                 traced = function.get_concrete_function(*specs)

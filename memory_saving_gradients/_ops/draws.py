@@ -94,7 +94,7 @@ describe(
     "StatelessRandomUniformV2", t.DRAWS, labels=_labels, shaped_by=0, chunk=_chunk, flops=_flops
 )
 describe(others("^Stateless(RandomUniform|RandomNormal|TruncatedNormal)"), t.DRAWS, flops=_flops)
-describe(others("^Stateless(?!Case|If|While)"), flops=_flops)
+describe(others("^Stateless(?!Case|If|While)"), t.SEEDED, flops=_flops)
 describe("RandomStandardNormal", stateless="StatelessRandomNormal")
 describe("RandomUniform", stateless="StatelessRandomUniform")
 describe("RandomUniformInt", stateless="StatelessRandomUniformInt")

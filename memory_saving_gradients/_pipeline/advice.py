@@ -1,14 +1,17 @@
 """What a plan could not do, why, and what the user can change."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import tensorflow as tf
 
 from .._analysis import effects, recomputable
 from .._analysis.checkpoints import Selection
 from .._analysis.extract import Extraction, Reading
+from .._analysis.step import descendants
 from .._mistakes import UsageError
 from .._ops import traits
 from .._planner import search
@@ -25,7 +28,7 @@ _MAIN_CAUSE = 1 / 3
 _POOR_MARKS = 1.5
 
 _V1 = "Nothing inside v1 control flow is recomputed: use its v2 form, with checkpoint or scan"
-_NEAR_FLOOR = "The limit is so near the floor that the allocator's rounding may pass it."
+NEAR_FLOOR = "is so near the floor that the allocator's rounding may pass it."
 
 BELOW_FLOOR = "is below this step's floor"
 LESS_WEIGHT = (
@@ -74,7 +77,11 @@ def advise(
     problem = choice.offer.problem
     is_tight = problem.is_rounded and not (choice.has_room or reading.step.target.is_compiled)
     if limit and peak <= limit.bytes and is_tight:
-        advice.notes.append(_NEAR_FLOOR)
+        advice.notes.append(f"The limit {NEAR_FLOOR}")
+        # Keras's steps are measured, and `device_memory` has room beyond its limit.
+        if not (reading.options.owner or limit.has_holes):
+            roomy = limit.option_for(chooser.least_limit(limit, math.inf))
+            advice.warnings.append(f"{limit.asked} {NEAR_FLOOR} {roomy} leaves room for that.")
     is_idle = not choice.is_ordered and choice.offer is chooser.plain.offer
     is_poor = peak > DISAPPOINTING * chooser.stock_peak and not problem.least.any()
     notes = [note for own in reversed(accounts) for note in own.notes]
@@ -206,16 +213,26 @@ def ways_for(limit: Limit, plan: Plan) -> str:
 
 
 def by_weights(choice: Choice) -> int:
-    """The most that is alive at once in tensors of a variable's shape."""
+    """The most that is alive at once in tensors of a shape that only variables have."""
     extraction, trace = choice.change.extraction, choice.schedule.trace
     ops = (*extraction.step.forward, *extraction.step.backward)
     reads = (op.outputs[0] for op in ops if op.type in traits.VARIABLES)
     shapes = {extraction.shapes.of(tensor) for tensor in reads if effects.is_data(tensor.dtype)}
+    forward = set(extraction.step.forward)
+    before = {op: [t.op for t in op.inputs if t.op in forward] for op in forward}
+    batched = descendants((tensor.op for tensor in _fed(extraction)), before)
+    made = (t for op in batched for t in op.outputs if effects.is_data(t.dtype))
+    shapes -= set(map(extraction.shapes.of, made))
     is_like = np.array([extraction.shapes.of(t) in shapes for t in extraction.tensors], bool)
     sizes, change = trace.size * is_like[trace.tensor], np.zeros(len(trace.ticks) + 2, np.int64)
     np.add.at(change, trace.birth, sizes)
     np.subtract.at(change, trace.death + 1, sizes)
     return min(int(change.cumsum().max()), choice.schedule.peak)
+
+
+def _fed(extraction: Extraction) -> list[tf.Tensor]:
+    ops = (op for op in extraction.step.forward if op.type in traits.FED)
+    return [tensor for op in ops for tensor in op.outputs if effects.is_data(tensor.dtype)]
 
 
 def less_input(batch: int) -> str:
@@ -230,7 +247,5 @@ def result_bytes(extraction: Extraction) -> int:
 
 def batch_of(extraction: Extraction) -> int:
     """The first size of the step's largest input, or 0 if it has none."""
-    ops = (op for op in extraction.step.forward if op.type in traits.FED)
-    fed = [tensor for op in ops for tensor in op.outputs if effects.is_data(tensor.dtype)]
-    largest = max(fed, key=extraction.shapes.bytes, default=None)
+    largest = max(_fed(extraction), key=extraction.shapes.bytes, default=None)
     return 0 if largest is None else (*extraction.shapes.of(largest), 0)[0]

@@ -1,6 +1,7 @@
-"""Has XLA count a compiled function of the user's own, and warns if that passes its limit.
+"""Checks the limit of a step that the user runs, where the step cannot warn as it runs.
 
-The library does not run such a function, and so cannot trace it again with a leaner plan.
+XLA counts a compiled function, and a count that passes the limit is a warning: the library cannot
+trace such a function again with a leaner plan. A limit that nothing can check is a warning too.
 """
 
 import logging
@@ -20,6 +21,8 @@ from .planning import Outcome
 logger = logging.getLogger("memory_saving_gradients")
 
 PASSED_UNDER_XLA = "is passed under XLA"
+UNCHECKED = "may not hold"
+_SAID = (PASSED_UNDER_XLA, UNCHECKED)
 
 
 def may_recount(graph: tf.Graph, every: Sequence[Options]) -> bool:
@@ -40,16 +43,16 @@ class Recount:
         """Make it before the finished graph is rewritten. A share is one of that plain step."""
         self._graph, self._plain = graph, functions.define_function(graph)
 
-    def check(self, outcome: Outcome) -> None:
-        """Compiles the rewritten function at the planned sizes, if those are known."""
+    def check(self, outcome: Outcome) -> bool:
+        """Compiles the rewritten function at the planned sizes, and says whether it could."""
         plan, options = outcome.plan, outcome.task.options
         budget, specs = options.budget, arguments_of(self._graph, [outcome.task.shapes])
         share = budget.amount if budget and budget.is_share else 0
         is_open = options.may_be_passed and not details_of(plan).is_below_floor
         if specs is None or not (is_open and fits_the_device(plan)):
-            return
+            return False
         if not share and is_roomy(options, plan):
-            return
+            return False
         try:
             used = count_whole(self._graph, specs)
             limit = limit_of(options, plan, plan.plain_peak_bytes)
@@ -59,7 +62,7 @@ class Recount:
                 limit = limit_of(options, plan, plain)
         except REFUSALS:
             logger.info("XLA could not count the step.", exc_info=True)
-            return
+            return False
         remember(counted(plan, used, is_below_floor=False))
         if used > limit.bytes:
             options.said.add(PASSED_UNDER_XLA)
@@ -69,3 +72,28 @@ class Recount:
                 "limit or jit_compile=False, or use enable, which corrects its plan.",
                 stacklevel=2,
             )
+        return True
+
+
+def warn_if_unchecked(outcome: Outcome) -> None:
+    """Call it for a step that XLA has not counted."""
+    limit, options, target = outcome.limit, outcome.task.options, outcome.task.step.target
+    is_told = outcome.advice.is_below_floor or not options.said.isdisjoint(_SAID)
+    if not limit or not options.may_be_passed or options.owner or options.programs or is_told:
+        return
+    is_mute = target.may_be_compiled or (target.is_session and not limit.is_share)
+    if is_mute and (guessed := outcome.guesses.names):
+        why = (
+            f"the size of {guessed[0]} is a guess, which "
+            f"{'XLA' if target.may_be_compiled else 'a Session'} cannot check as it runs. Pass the "
+            "largest shapes as shape_hints, and give loops maximum_iterations."
+        )
+    elif target.may_be_compiled and (limit.is_share or not is_roomy(options, outcome.plan)):
+        why = (
+            "XLA orders and fuses ops itself, and could not count this step. Measure it with "
+            "profile, or put jit_compile=True on the outermost function, where it is counted."
+        )
+    else:
+        return
+    options.said.add(UNCHECKED)
+    warnings.warn(f"{limit.asked} {UNCHECKED}, since {why}", stacklevel=2)

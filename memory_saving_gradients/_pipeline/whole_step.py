@@ -30,7 +30,7 @@ from .compiler import seal
 from .corrections import corrections_of
 from .limits import tightest_limit
 from .planning import Outcome, Task, carry_out, decide, plans_of, publish
-from .recount import Recount, may_recount
+from .recount import Recount, may_recount, warn_if_unchecked
 
 
 @dataclass(eq=False)
@@ -100,6 +100,7 @@ def take(call: Call) -> None:
         assert call.outcome
         with call.edits:
             publish([call.outcome])
+            warn_if_unchecked(call.outcome)
             call.outcome.finish()
         return
     # A nested call's shadows last only as long as this gradient call.
@@ -178,8 +179,9 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
         conclude(outcomes or [], [c.outcome for c in every if c.outcome and c not in calls])
         if not all(call.options.owner and call.options.owner.is_following for call in calls):
             _watch_sizes(outcomes or [])
-        if recount and outcomes:
-            recount.check(max(outcomes, key=lambda outcome: outcome.plan.peak_bytes))
+        fullest = max(outcomes or [], key=lambda outcome: outcome.plan.peak_bytes, default=None)
+        if fullest and not (recount and recount.check(fullest)):
+            warn_if_unchecked(fullest)
 
 
 def conclude(outcomes: Sequence[Outcome], inner: Sequence[Outcome] = ()) -> None:

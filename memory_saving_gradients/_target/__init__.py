@@ -4,6 +4,6 @@
 """
 
 from .devices import device_name
-from .target import Target
+from .target import Target, may_mix_kernels
 
-__all__ = ["Target", "device_name"]
+__all__ = ["Target", "device_name", "may_mix_kernels"]

@@ -77,10 +77,19 @@ class Target(NamedTuple):
         return is_listed and cards.generation() >= ((7, 0) if dtype == tf.float16 else (8, 0))
 
 
-def _is_clustering() -> bool:
+def may_mix_kernels(graph: tf.Graph) -> bool:
+    """Whether auto-clustering may give XLA an op and leave its copy to TensorFlow, or the reverse.
+
+    It chooses anew for each cluster at each new shape. A Session's own setting cannot be seen.
+    """
+    is_for_a_session = not tf.compat.v1.executing_eagerly_outside_functions()
+    return _is_clustering(is_for_a_session) and not control_flow.compiled_by_xla(graph)
+
+
+def _is_clustering(is_asked: bool = False) -> bool:
     flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("TF_XLA_FLAGS", "")))
     level = flags.get("tf_xla_auto_jit", "0")
-    is_on = level != "-1" and (level != "0" or bool(tf.config.optimizer.get_jit()))
+    is_on = level != "-1" and (level != "0" or is_asked or bool(tf.config.optimizer.get_jit()))
     # A CPU is clustered only on request, and control gates serve it better.
     has_target = "tf_xla_cpu_global_jit" in flags or bool(tf.config.get_visible_devices("GPU"))
     return is_on and has_target

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from .._analysis import effects
 from .._ops import traits
+from .._target import may_mix_kernels
 from .._tensorflow import graphs
 from .._tensorflow.copies import copy_op
 from .edits import Edits
@@ -95,7 +96,11 @@ class Gate:
         positions = (activations or _gateable(op)) if self.by_data else activations[:1]
         gated = [self.passed(t) if index in positions else t for index, t in enumerate(inputs)]
         with graph.control_dependencies([] if positions else self._after):
-            return copy_op(op, gated, graph, name)
+            copy = copy_op(op, gated, graph, name)
+        if not self.by_data and may_mix_kernels(graph):
+            # A Session may cluster unseen, and XLA would then merge the copy with its original.
+            graphs.set_attribute(copy, "_XlaCompile", False)
+        return copy
 
     def hold(self, op: tf.Operation, edits: Edits) -> None:
         """Makes `op` itself wait here, through one of its inputs."""

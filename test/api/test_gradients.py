@@ -18,7 +18,6 @@ from support import (
     every,
     loss_of,
     plan_of,
-    script,
     weights,
     without_grappler,
 )
@@ -39,26 +38,6 @@ def test_under_xla_dropout_noise_is_not_all_drawn_at_the_start():
         return tf.nn.experimental.stateless_dropout(x, 0.1, seed + index)
 
     check_chain(dropout, saves=3.5, function={"jit_compile": True})
-
-
-@pytest.mark.slow
-def test_auto_clustering_by_its_environment_variable_still_saves():
-    script(
-        """
-        from benchmarks.measure import device
-        from support import *
-        device()
-        ws, x = weights(), tf.constant(data())
-        steps = [
-            tf.function(lambda x, g=g: g(loss_of(chain(x, ws)), ws), autograph=False)
-            for g in (tf.gradients, msg.gradients)
-        ]
-        for step in steps * 3:  # A cluster is compiled once it has run a few times.
-            step(x)
-        compare(lambda: steps[0](x), lambda: steps[1](x))
-        """,
-        TF_XLA_FLAGS="--tf_xla_auto_jit=2 --tf_xla_cpu_global_jit",
-    )
 
 
 def test_gradients_are_equal_bit_for_bit_without_grappler():

@@ -113,3 +113,14 @@ def test_where_weights_gradients_pass_the_limit_no_smaller_batch_is_advised():
     with pytest.raises(ValueError, match="at any batch size") as said:
         msg.enable(model, memory_budget="8MiB").train_on_batch(data(64), tf.ones((64, 2048)))
     assert "smaller" not in str(said.value)
+
+
+def test_activations_that_have_a_weights_shape_are_not_blamed_on_the_weights():
+    kernel = tf.Variable(tf.eye(512))
+
+    @tf.function(autograph=False)
+    def step(x):
+        return msg.gradients(loss_of(chain(x, [kernel] * 8)), kernel, memory_budget="1MiB")
+
+    with pytest.raises(ValueError, match="a smaller batch"):
+        step(tf.ones((512, 512)))

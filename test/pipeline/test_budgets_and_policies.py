@@ -46,7 +46,8 @@ def test_a_tenth_bounds_the_measured_peak_or_is_said_to_be_near_the_floor():
     At 72 it is four above. In a heap with no small gaps left, the weights' gradients split the
     activations' blocks, and on a busy CPU a rare step is then counted five above.
     """
-    assert "so near the floor" in str(chain_plan(wavy, memory_budget=0.1))
+    with pytest.warns(UserWarning, match="so near the floor.*memory_budget=0.1[0-9]+ leaves room"):
+        assert "so near the floor" in str(chain_plan(wavy, memory_budget=0.1))
     ws = weights(72)
     step = lambda gradients, x: gradients(loss_of(chain(x, ws, wavy)), ws)  # noqa: E731
     check(step, memory_budget=0.1, saves=10)

@@ -83,3 +83,22 @@ def test_a_count_takes_no_number_from_the_users_random_stream(way):
         gradients = partial(msg.gradients, memory_budget=0.99)
         compiled(lambda x: loss_of(chain(x, ws)), ws, gradients)(x)
     assert "compiler gives" in str(msg.last_plan()) and tf.random.normal([]) == expected
+
+
+def test_a_guessed_size_that_nothing_can_check_is_a_warning():
+    ws, spec = weights(4), tf.TensorSpec([None, data().shape[1]])
+    gradients = partial(msg.gradients, memory_budget="64MiB")
+    with pytest.warns(UserWarning, match="may not hold, since the size of x:0 is a guess"):
+        compiled(lambda x: loss_of(chain(x, ws)), ws, gradients, spec).get_concrete_function()
+    with tf.Graph().as_default():
+        ws, x = weights(4), tf.compat.v1.placeholder(tf.float32, spec.shape, "x")
+        with pytest.warns(UserWarning, match="which a Session cannot check.*shape_hints"):
+            gradients(loss_of(chain(x, ws)), ws)
+        gradients(loss_of(chain(x, ws)), ws, shape_hints={"x": data().shape})
+
+
+def test_a_compiled_function_inside_another_says_that_it_was_not_counted():
+    ws = weights(8)
+    inner = compiled(lambda x: loss_of(chain(x, ws)), ws, partial(msg.gradients, memory_budget=0.8))
+    with pytest.warns(UserWarning, match="could not count this step"):
+        tf.function(lambda x: inner(x))(data())

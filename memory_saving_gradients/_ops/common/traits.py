@@ -77,7 +77,9 @@ PICKING_SIZES = Trait()
 """They take sizes out of a shape."""
 FILLED_LIKE = Trait()
 """They repeat their record's `value`, in their input's shape."""
-DRAWS = Trait()
+SEEDED = Trait()
+"""They are stateless, and XLA makes other random numbers of a seed than their own kernels do."""
+DRAWS = Trait(SEEDED)
 """They make stateless random numbers."""
 NORMALISATIONS = Trait(WITH_LAYOUT)
 """They are fused batch normalisations and their gradients, some of whose outputs are cuDNN's."""

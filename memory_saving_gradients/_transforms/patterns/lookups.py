@@ -40,8 +40,10 @@ def read_first(reading: Reading, least_bytes: int, edits: Edits) -> None:
 def spare_copies(reading: Reading, _: int, edits: Edits) -> None:
     """Looks up in place where a read copies a table for one gather, as in Keras 3's `Embedding`."""
     step = reading.step
-    for read in copying_reads(step):
-        (handle,), (table,), live = read.inputs, read.outputs, live_ops(step.graph)
+    reads = copying_reads(step)
+    live = live_ops(step.graph) if reads else {}
+    for read in reads:
+        (handle,), (table,) = read.inputs, read.outputs
         readers = [op for op in table.consumers() if op in live]
         while (
             len(readers) == 1
