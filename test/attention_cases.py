@@ -4,7 +4,9 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import tensorflow as tf
+from support import IS_OLD
 
 import memory_saving_gradients as msg
 from memory_saving_gradients._report.plan import details_of
@@ -242,6 +244,8 @@ def said(plan=None):
 
 def check(attend, given, *others, says="Fused attention", **how):
     """Plans for `given`, and compares on those and the `others`."""
+    if IS_OLD and how.get("jit_compile"):
+        pytest.skip("This XLA refuses proxies, so the stand-in cannot be put where the kernel is.")
     stock, ours = traced(attend, given, **how)
     assert says in said(), said()
     for tensors in (given, *others):

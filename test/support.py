@@ -29,7 +29,7 @@ from memory_saving_gradients._planner import ordering
 from memory_saving_gradients._planner.problem import Chunks
 from memory_saving_gradients._planner.simulator import simulate
 from memory_saving_gradients._target import Target
-from memory_saving_gradients._tensorflow import formulas, functions, graphs, programs
+from memory_saving_gradients._tensorflow import formulas, functions, graphs, programs, runtime
 from memory_saving_gradients._tensorflow.eager import EagerOp
 from memory_saving_gradients._tensorflow.host import on_host
 from memory_saving_gradients._transforms.chunks import entry, grouping, offers, tile_offers
@@ -45,6 +45,8 @@ ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
 NUDGE = 1 + 2**-22
 
+IS_OLD = runtime.RELEASE < (2, 22)
+needs_the_kernel = pytest.mark.skipif(IS_OLD, reason="This TensorFlow has no fused attention.")
 needs_numpy_2 = pytest.mark.skipif(
     np.__version__ < "2", reason="Under NumPy 1, the newest Keras saves and quantises nothing."
 )

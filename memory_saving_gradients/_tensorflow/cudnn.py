@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 
-from . import cards
+from . import cards, runtime
 
 TYPES = {tf.bfloat16: "BF16", tf.float16: "F16"}
 # XLA's description of the kernel has changed between releases, and a wrong one may abort.
@@ -52,7 +52,7 @@ def why_missing(device: str) -> str | None:
     """Why the kernel is not even tried on a device."""
     if "/gpu:" not in device:
         return "it does not run on a GPU"
-    if tuple(map(int, tf.__version__.split(".")[:2])) < _OLDEST:
+    if runtime.RELEASE < _OLDEST:
         return "the kernel needs TensorFlow {}.{}".format(*_OLDEST)
     if cards.generation() < (8, 0):
         return "the kernel needs a card of compute capability 8.0"

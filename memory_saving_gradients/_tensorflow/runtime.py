@@ -15,6 +15,8 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 # glibc's number for it. Python has no name for this one.
 _LEVEL3_CACHE_SIZE = 194
 
+RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+
 
 def uses_onednn() -> bool:
     return bool(_pywrap_util_port.IsMklEnabled())

@@ -10,15 +10,14 @@ import tensorflow as tf
 import tf_keras
 from allocator import working_memory
 from attention_cases import Sizes, inputs, program, said, traced
+from support import needs_the_kernel
 
 import memory_saving_gradients as msg
 from benchmarks import families
 from benchmarks.measure import is_mock
-from memory_saving_gradients._tensorflow import cudnn, loops
+from memory_saving_gradients._tensorflow import loops
 
-pytestmark = pytest.mark.skipif(
-    tuple(map(int, tf.__version__.split(".")[:2])) < cudnn._OLDEST, reason="It has no such kernel."
-)
+pytestmark = needs_the_kernel
 LONG = Sizes(2, 2048, 2048, 8, 2, 64)
 SCORES = 2 * 8 * 2048**2 * 2
 

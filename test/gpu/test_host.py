@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from allocator import fill_holes, untouched
+from support import IS_OLD
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, cap_card
@@ -43,7 +44,9 @@ def on_host():
 def test_an_optimizer_whose_state_does_not_fit_trains(k):
     cap()
     msg.enable(deep(k, 24), device_memory="auto").fit(X, X, **HOW)
-    assert on_host().state >= 128 * MIB and "On the host" in str(msg.last_plan())
+    # TensorFlow 2.16 gives cuBLAS no workspace of 32 MiB, and so has room for more of the state.
+    assert on_host().state >= (64 if IS_OLD else 128) * MIB
+    assert "On the host" in str(msg.last_plan())
 
 
 @pytest.mark.slow

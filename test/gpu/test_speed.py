@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from support import compare
+from support import IS_OLD, compare
 
 import memory_saving_gradients as msg
 from benchmarks import gpu, models
@@ -110,4 +110,5 @@ def test_loops_of_fixed_sizes_are_compiled_in_a_step_that_is_not(monkeypatch):
     _, peak = compare(attention(0.1, tf.gradients), ours(), is_budget=True)
     compiled = launches_and_waits(ours())
     monkeypatch.setattr(compiling, "_ALIKE", set())
-    assert peak <= 400 * 2**20 and compiled[0] < launches_and_waits(ours())[0] / 2
+    share = 0.6 if IS_OLD else 0.5  # TensorFlow 2.16's XLA makes more kernels of a turn.
+    assert peak <= 400 * 2**20 and compiled[0] < share * launches_and_waits(ours())[0]

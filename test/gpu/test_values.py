@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hosted import values_of
-from support import assert_same, pieces_of, small_pieces
+from support import assert_same, needs_the_kernel, pieces_of, small_pieces
 
 import memory_saving_gradients as msg
 from benchmarks import models
 from benchmarks.measure import is_mock, moments
 from memory_saving_gradients._report.plan import details_of
-from memory_saving_gradients._tensorflow import cudnn, places
+from memory_saving_gradients._tensorflow import places
 
 pytestmark = [pytest.mark.slow, pytest.mark.values]
 RNG = np.random.default_rng(0)
@@ -60,9 +60,7 @@ ROUTES = {
 }
 
 
-@pytest.mark.skipif(
-    tuple(map(int, tf.__version__.split(".")[:2])) < cudnn._OLDEST, reason="It has no such kernel."
-)
+@needs_the_kernel
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_of_attention_gives_the_plain_ops_rows_under_any_padding(route):
     mask, kinds = ROUTES[route]

@@ -18,7 +18,7 @@ from ..._ops.common.readings import Shape
 from ..._ops.common.record import Scratch
 from ..._ops.common.spans import ceil_div
 from ..._target import Target
-from ..._tensorflow import loops
+from ..._tensorflow import loops, runtime
 from ..edits import Edits
 from . import plain
 from .axes import QUERIES, size_of
@@ -71,9 +71,9 @@ class Skipping(Job):
         keys, (slope, bias, _) = size_of(given[K], 2), self.formula.terms(leaves_of(given))
         reach = plain.reach(given, self.formula) * tf.reduce_max(tf.abs(slope))
         # In stock, a NaN spreads through a weight of zero too. Here it has every key read.
-        reach += sum(
-            0 * tf.cast(tf.reduce_sum(given[n]), tf.float32) for n in (V, SEED) if n in given
-        )
+        # A product with 0 would not do, since TensorFlow 2.16's Grappler folds it.
+        total = sum(tf.cast(tf.reduce_sum(given[n]), tf.float32) for n in (V, SEED) if n in given)
+        reach = tf.where(tf.math.is_finite(total), reach, math.nan)
         least = tf.reduce_max(bias, -1, keepdims=True) - 2 * reach - plain.NEGLIGIBLE
         is_seen = tf.broadcast_to(~tf.reduce_all(bias < least, [0, 1, 2]), [keys])
         numbers = tf.range(keys)
@@ -119,6 +119,9 @@ def skip_hidden_keys(reading: Reading, least_bytes: int, edits: Edits) -> None:
     shapes, target = reading.shapes, reading.step.target
     # With no XLA, the host must stay ahead of the card, and cannot wait for each chunk's keys.
     if target.is_gpu and not target.is_compiled:
+        return
+    # An older XLA refuses a function that holds a proxy, even one that nothing reads.
+    if target.is_compiled and runtime.RELEASE < (2, 22):
         return
     found = [
         attention

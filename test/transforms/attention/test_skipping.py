@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from attention_cases import Sizes, assert_close, inputs, program, traced
-from support import compare
+from support import IS_OLD, compare
 
 import memory_saving_gradients as msg
 from memory_saving_gradients._transforms.attention import plain, skipping
@@ -25,7 +25,8 @@ def dropped(s, seen):
 
 def compared(attend, given, saves=3, **how):
     stock, ours = traced(attend, given, **how)
-    assert any("scores" in name for name in msg.last_plan().chunked)
+    is_skipping = any("scores" in name for name in msg.last_plan().chunked)
+    assert is_skipping != (IS_OLD and how.get("jit_compile", False))
     compare(lambda: stock(*given), lambda: ours(*given), saves)
     return stock, ours
 
