@@ -230,6 +230,7 @@ def test_two_networks_that_train_in_turn_keep_to_one_budget():
     for model in (stock, ours):
         model.built = True
         model.compile(jit_compile=True)
-    plain, peak = (working_memory(lambda m=m: m.train_on_batch(X, -X)) for m in (stock, ours))
+    batch = tf.constant(X), tf.constant(-X)  # A budget is for what a step holds beyond these.
+    plain, peak = (working_memory(lambda m=m: m.train_on_batch(*batch)) for m in (stock, ours))
     assert_same(ours.get_weights(), stock.get_weights(), 1e-4)
     assert peak <= 6 * MIB < plain
