@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from .._ops import traits
 from .._options import Options
 from .._report.plan import counted, details_of, remember
 from .._report.units import format_bytes
 from .._tensorflow import functions, runtime
 from .._transforms.pieces.counting import REFUSALS, arguments_of, count_whole
+from .._transforms.size_check import is_watched
 from .compiler import fits_the_device, is_roomy, limit_of
 from .planning import Outcome
 
@@ -76,24 +78,40 @@ class Recount:
 
 
 def warn_if_unchecked(outcome: Outcome) -> None:
-    """Call it for a step that XLA has not counted."""
-    limit, options, target = outcome.limit, outcome.task.options, outcome.task.step.target
+    """Call it for a step that XLA has not counted. Keras's steps are measured instead."""
+    limit, options = outcome.limit, outcome.task.options
     is_told = outcome.advice.is_below_floor or not options.said.isdisjoint(_SAID)
-    if not limit or not options.may_be_passed or options.owner or options.programs or is_told:
-        return
-    is_mute = target.may_be_compiled or (target.is_session and not limit.is_share)
-    if is_mute and (guessed := outcome.guesses.names):
-        why = (
-            f"the size of {guessed[0]} is a guess, which "
+    is_own = not (options.owner or options.programs)
+    if limit and options.may_be_passed and is_own and not is_told and (why := _doubt(outcome)):
+        options.said.add(UNCHECKED)
+        warnings.warn(f"{limit.asked} {UNCHECKED}, since {why}", stacklevel=2)
+
+
+def _doubt(outcome: Outcome) -> str | None:
+    """Why a step could pass its limit with no one to see it, and the way out."""
+    step, guesses = outcome.task.step, outcome.guesses
+    target, is_share = step.target, outcome.limit and outcome.limit.is_share
+    if guesses.names and (target.may_be_compiled or (target.is_session and not is_share)):
+        return (
+            f"the size of {guesses.names[0]} is a guess, which "
             f"{'XLA' if target.may_be_compiled else 'a Session'} cannot check as it runs. Pass the "
             "largest shapes as shape_hints, and give loops maximum_iterations."
         )
-    elif target.may_be_compiled and (limit.is_share or not is_roomy(options, outcome.plan)):
-        why = (
+    if target.may_be_compiled and (is_share or not is_roomy(outcome.task.options, outcome.plan)):
+        return (
             "XLA orders and fuses ops itself, and could not count this step. Measure it with "
             "profile, or put jit_compile=True on the outermost function, where it is counted."
         )
-    else:
-        return
-    options.said.add(UNCHECKED)
-    warnings.warn(f"{limit.asked} {UNCHECKED}, since {why}", stacklevel=2)
+    calls = (op for op in step.forward if op.type in traits.CALLS and target.on(op).is_gpu)
+    if not target.is_compiled and (call := next(filter(functions.may_be_swapped, calls), None)):
+        return (
+            f"TensorFlow may swap {call.name} for a cuDNN kernel after planning. Use a cell, as in "
+            "RNN(LSTMCell(...)), or enable, whose steps are measured."
+        )
+    hidden = [op for op in guesses.loops if not is_watched(op, outcome.task.shapes)]
+    if hidden and not is_share:
+        return (
+            f"the length of a loop inside {hidden[0].name} is a guess, which cannot be checked "
+            "there. Give it maximum_iterations, or use enable, whose steps are measured."
+        )
+    return None

@@ -248,6 +248,12 @@ def unknown_attribute(attributes: Any) -> str | None:
     )
 
 
+def may_be_swapped(op: tf.Operation) -> bool:
+    """Whether it calls a function for which Grappler may put another, such as a cuDNN kernel."""
+    used = (_function(op.graph, name).cached_definition for name in functions_used(op))
+    return any("api_implements" in definition.attr for definition in used)
+
+
 def must_run(op: tf.Operation) -> bool:
     """Whether a `tf.function` runs such an op even if nothing reads it. It does not run a draw."""
     return op_definition(op.type) is None or auto_control_deps.op_is_stateful(op)

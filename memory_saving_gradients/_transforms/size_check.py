@@ -30,9 +30,13 @@ def warn_when_outgrown(graph: tf.Graph, shapes: Shapes, room: float, asked: str)
         )
 
 
+def is_watched(op: tf.Operation, shapes: Shapes) -> bool:
+    """Whether the guess at an op's iterations is checked. One about a loop inside it is not."""
+    return op.type in traits.LOOPS and most_trips(op, shapes) is None
+
+
 def warn_when_guessed_low(guesses: Guesses, shapes: Shapes, room: float, asked: str) -> None:
-    loops = [op for op in guesses.loops if op.type in traits.LOOPS]
-    loops = [op for op in loops if most_trips(op, shapes) is None]
+    loops = [op for op in guesses.loops if is_watched(op, shapes)]
     with formulas.unrecorded(), tf.name_scope("size_check"):
         if tensors := guesses.tensors:
             _warn_once(

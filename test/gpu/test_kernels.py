@@ -3,6 +3,7 @@
 import keras
 import pytest
 import tensorflow as tf
+import tf_keras
 from gpu import kernels
 from support import without_grappler
 
@@ -60,3 +61,15 @@ def test_cudnns_recurrent_kernel_is_planned_with_its_reserve_and_workspace(is_ti
     assert any(op.type.startswith("CudnnRNN") for op in graph.get_operations())
     # An H100 took 11.2 states a step.
     assert 11.2 < msg.last_plan().peak_bytes / (batch * steps * units * 4) < 15
+
+
+def test_a_limit_warns_that_tf_keras_swaps_in_cudnns_recurrent_kernel():
+    layer = tf_keras.layers.LSTM(64)
+    layer.build(shape := (8, 100, 16))
+
+    @tf.function(autograph=False)
+    def step(x):
+        return msg.gradients(tf.reduce_sum(layer(x)), layer.weights, memory_budget="1GiB")
+
+    with pytest.warns(UserWarning, match="may swap lstm.* for a cuDNN kernel"):
+        step.get_concrete_function(tf.TensorSpec(shape))

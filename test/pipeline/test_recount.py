@@ -102,3 +102,18 @@ def test_a_compiled_function_inside_another_says_that_it_was_not_counted():
     inner = compiled(lambda x: loss_of(chain(x, ws)), ws, partial(msg.gradients, memory_budget=0.8))
     with pytest.warns(UserWarning, match="could not count this step"):
         tf.function(lambda x: inner(x))(data())
+
+
+def test_a_loop_of_unknown_length_inside_a_branch_is_a_warning():
+    (w,) = weights(1)
+
+    def looped(x, n):
+        return tf.while_loop(lambda i, _: i < n, lambda i, h: (i + 1, tf.tanh(h @ w)), (0, x))[1]
+
+    @tf.function(autograph=False)
+    def step(x, n):
+        y = tf.cond(n > 0, lambda: looped(x, n), lambda: x)
+        return msg.gradients(loss_of(y), w, memory_budget="1GiB")
+
+    with pytest.warns(UserWarning, match="a loop inside cond is a guess"):
+        step.get_concrete_function(tf.constant(data()), tf.constant(3))
