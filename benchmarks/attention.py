@@ -54,7 +54,7 @@ def _routes() -> str:
 def llama(_: int) -> Iterator[Row]:
     """Llama 3.2 1B from KerasHub, with LoRA in bfloat16: Keras's own step with Adam, under XLA.
 
-    A peak is above the weights. The bytes and FLOPs are those of `gpu-work`, on the side of each
+    A peak is above the weights. The bytes and FLOPs are those on the side of each
     run-time test that takes the kernel's own mask.
     """
     for length in map(int, apart.chosen(map(str, _LLAMAS))):

@@ -35,7 +35,7 @@ def pieces(_: int) -> Iterator[Row]:
     """Keras's own step with Adam, under XLA. Each side runs in a process of its own.
 
     A wait is the processor seconds to the end of the second step. The mock tries out no kernels,
-    which takes a card most of its wait. The bytes and FLOPs are those of `gpu-work`.
+    which takes a card most of its wait.
     """
     for name in apart.chosen(MODELS):
         plain, ours = (apart.alone(_step, name, is_ours) for is_ours in (False, True))

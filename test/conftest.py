@@ -1,4 +1,14 @@
-"""Three tiers of tests. `--fast` runs those that need no TensorFlow, and `--slow` runs them all."""
+"""Three tiers of tests. `--fast` runs those that need no TensorFlow, and `--slow` runs them all.
+
+A test of a rewrite checks each gradient against stock's, and the memory by the allocator's count. A
+budget is judged by the worst of five peaks. Property tests send random programs through every way
+in, and compare errors and writes too. Each rule for labels and windows is broken once on purpose,
+and each formula for a size is held against its op. The manual's code and commands run as tests.
+
+Those in `gpu/` use a real card, or else the mock. All others hide the card. The host's values are
+checked with a second CPU device, and fused attention's through `attention_stand_in.py`, which has
+the kernel's wrong cases too.
+"""
 
 import gc
 import importlib

@@ -71,6 +71,7 @@ def test_a_limit_that_no_plan_meets_in_fact_warns_once():
     assert len(said) == 1
 
 
+@pytest.mark.alone
 def test_the_users_peak_counter_stays_and_steady_steps_are_not_measured(monkeypatch):
     measured, step_peaks = [], gauge.step_peaks
     monkeypatch.setattr(gauge, "step_peaks", lambda *a: measured.append(a) or step_peaks(*a))
@@ -83,6 +84,7 @@ def test_the_users_peak_counter_stays_and_steady_steps_are_not_measured(monkeypa
     assert len(measured) == 1
 
 
+@pytest.mark.alone
 def test_a_step_runs_unmeasured_while_the_user_profiles_it():
     model = msg.enable(stack(), memory_budget=10 * MIB)
     assert 0 < msg.profile(model.train_on_batch, X, X).peak_bytes <= 10 * MIB

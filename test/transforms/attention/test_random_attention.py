@@ -6,6 +6,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from outcomes import examples
+from support import IS_OLD
 
 
 @st.composite
@@ -35,7 +36,7 @@ def attentions(draw):
 
 @pytest.mark.filterwarnings("ignore:.*below this step's floor")
 @examples(0.25)
-@given(attentions(), st.sampled_from([None, 0]), st.booleans())
+@given(attentions(), st.sampled_from([None, 0]), st.just(False) if IS_OLD else st.booleans())
 def test_random_attention_gives_stocks_results(attention, budget, jit_compile):
     layout, masks, open_dims, batches = attention
 
