@@ -94,7 +94,9 @@ def pytest_collection_finish():
 def nothing_happens_behind_a_tests_back(caplog, pytestconfig):
     yield
     messages = [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
-    assert not [m for m in messages if "AutoGraph could not transform" in m and "<lambda>" not in m]
+    failed = [m for m in messages if "AutoGraph could not transform" in m]
+    # Stock tf-keras 2.16 logs this of its own `create_autocast_variable`.
+    assert not [m for m in failed if "<lambda>" not in m and "create_autocast_variable" not in m]
     assert not (pytestconfig.getoption("--fast") and "tensorflow" in sys.modules)
 
 
