@@ -81,11 +81,13 @@ class Call:
         if not (is_strict and budget) or search.rough_floor(problem) <= budget.amount:
             return
         self.may_refuse = bool(self.preview.advice.error)
-        if self.preview.advice.is_hopeless:
+        # What large tensors save in chunks shows only once the function has all its ops.
+        is_small = max(problem.sizes, default=0) < self.step.target.rates.least_chunk
+        if is_small and self.preview.advice.is_hopeless:
             edits = Edits()
             outcome = decide(self.task, edits, is_final=True)
             edits.undo()
-            if outcome.advice.error and not outcome.plan.chunked:
+            if outcome.advice.error:
                 raise BelowFloorError(outcome.advice.error)
 
     def rewrite_now(self) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 import tensorflow as tf
-from support import chain, check, data, loss_of, plan_of, v1_weights, weights
+from support import chain, check, data, loss_of, plan_of, script, v1_weights, weights
 
 import memory_saving_gradients as msg
 from benchmarks import models
@@ -98,3 +98,21 @@ def test_a_compiled_step_with_an_opened_loop_is_still_planned_as_serial(calls_of
     check(step, function={"jit_compile": True})
     choice = described[-1][1]
     assert choice.change.part(Opened) and choice.offer.problem.is_serial
+
+
+@pytest.mark.slow
+def test_a_budget_that_only_the_finished_functions_chunks_meet_is_not_refused_at_the_call():
+    script(
+        """
+        from benchmarks import measure, packages
+        from support import compare
+        measure.device()
+
+        def step(options):
+            packages.keras.utils.set_random_seed(0)
+            return packages.t5(options)
+
+        ours = step({"memory_budget": "192MiB"})
+        assert compare(step(None), ours, saves=3, is_budget=True, cancels=True)[1] <= 192 * measure.MIB
+        """
+    )
