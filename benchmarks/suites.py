@@ -13,7 +13,12 @@ _OTHERS = (
 
 
 def strategies(rounds: int) -> Iterator[Row]:
-    """Every strategy and several budgets, beside the peers placed by hand."""
+    """Every strategy and several budgets, beside the peers placed by hand.
+
+    TensorFlow's peers draw dropout again, and so give wrong gradients on GPT. At the ResNet's
+    floor, chunks change the last bit of its statistics, which the untrained network magnifies. In
+    float64, that floor's gradients equal stock's to 1e-13.
+    """
     return apart.each(_strategies, REFERENCE, rounds)
 
 

@@ -142,11 +142,13 @@ class Chooser:
         if self._is_forced or (len(trace.copied) and offer.problem.chunks):
             return Choice(offer, schedule, is_ordered=True)
         loose = self.plain.schedule if offer is self.plain.offer else unordered(offer, trace)
-        # Order alone is worth having where it frees gradients early, which takes their updates.
+        # Order alone is worth having where it frees gradients early, which takes their updates,
+        # or keeps the gradients' loops from running side by side.
         step = self._reading.step
         rest = step.surroundings.rest if step.surroundings and not step.is_forward_only else ()
         has_updates = any(effects.is_stateful(op.type) for op in rest)
-        is_freeing = has_updates and schedule.peak <= DISAPPOINTING * loose.peak
+        has_loops = bool(offer.problem.chunks) and not step.is_forward_only
+        is_freeing = (has_updates or has_loops) and schedule.peak <= DISAPPOINTING * loose.peak
         if schedule.peak < loose.peak and (len(trace.copied) or is_freeing):
             return Choice(offer, schedule, is_ordered=True)
         return Choice(offer, loose, is_ordered=False)

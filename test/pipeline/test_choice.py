@@ -8,9 +8,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import compare
 
 import memory_saving_gradients as msg
-from benchmarks import models
+from benchmarks import images, models
 from memory_saving_gradients._pipeline import choice
 from memory_saving_gradients._transforms.protocol import Aim
 
@@ -66,3 +67,15 @@ def test_at_a_batch_of_one_the_floor_is_one_number_and_no_higher_than_the_plain_
     (warning,), plan = said, msg.last_plan()
     assert int(re.search(r"\((\d+) bytes", str(warning.message))[1]) == plan.peak_bytes
     assert plan.peak_bytes <= plan.plain_peak_bytes
+
+
+@pytest.mark.slow
+def test_a_default_of_tiles_and_no_copies_keeps_its_order():
+    """Left to run side by side, the gradients' loops take half of the plain peak."""
+    work = models.workload(images.unet(512), 1)
+
+    def step(gradients):
+        own = lambda x, y: gradients(work.loss(x, y), work.model.trainable_variables)  # noqa: E731
+        return partial(tf.function(own, autograph=False), work.inputs, work.labels)
+
+    compare(step(tf.gradients), step(msg.gradients), saves=2.5, tolerance=1e-4)
