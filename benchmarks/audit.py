@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 import memory_saving_gradients as msg
+from memory_saving_gradients._pipeline.advice import BELOW_FLOOR
 
 from . import apart, models, varied
 from .candidates import Row
@@ -19,7 +20,7 @@ _SHARES = (0.75, 0.5, 0.35)
 def audit(_: int) -> Iterator[Row]:
     """Each model has an open batch, and budgets in bytes of 0.75, 0.5 and 0.35 of its plain peak.
 
-    Each peak is the worst of five steps. "floor" is a budget that was refused, or warned of.
+    Each peak is the worst of five steps. "floor" is a budget below the step's floor.
     """
     return apart.each(_audit, varied.TUNED | varied.UNSEEN, 0)
 
@@ -69,4 +70,4 @@ def run(work: models.Workload, **options: object) -> tuple[int, int, bool]:
             return 0, 0, True
     plan = msg.last_plan()
     assert plan
-    return peak, plan.peak_bytes, any("floor" in str(warning.message) for warning in said)
+    return peak, plan.peak_bytes, any(BELOW_FLOOR in str(warning.message) for warning in said)
