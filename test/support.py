@@ -45,6 +45,7 @@ ROWS, WIDTH, DEPTH = 4096, 32, 36
 ACTIVATION = ROWS * WIDTH * 4
 NUDGE = 1 + 2**-22
 
+IS_2_16 = runtime.RELEASE == (2, 16)
 IS_OLD = runtime.RELEASE < (2, 22)
 needs_the_kernel = pytest.mark.skipif(IS_OLD, reason="This TensorFlow has no fused attention.")
 needs_numpy_2 = pytest.mark.skipif(

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from allocator import fill_holes, untouched
-from support import IS_OLD
+from support import IS_2_16
 
 import memory_saving_gradients as msg
 from benchmarks.measure import MIB, cap_card
@@ -45,7 +45,7 @@ def test_an_optimizer_whose_state_does_not_fit_trains(k):
     cap()
     msg.enable(deep(k, 24), device_memory="auto").fit(X, X, **HOW)
     # TensorFlow 2.16 gives cuBLAS no workspace of 32 MiB, and so has room for more of the state.
-    assert on_host().state >= (64 if IS_OLD else 128) * MIB
+    assert on_host().state >= (64 if IS_2_16 else 128) * MIB
     assert "On the host" in str(msg.last_plan())
 
 

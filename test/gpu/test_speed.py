@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from support import IS_OLD, compare
+from support import IS_2_16, compare
 
 import memory_saving_gradients as msg
 from benchmarks import gpu, models
@@ -110,5 +110,5 @@ def test_loops_of_fixed_sizes_are_compiled_in_a_step_that_is_not(monkeypatch):
     _, peak = compare(attention(0.1, tf.gradients), ours(), is_budget=True)
     compiled = launches_and_waits(ours())
     monkeypatch.setattr(compiling, "_ALIKE", set())
-    share = 0.6 if IS_OLD else 0.5  # TensorFlow 2.16's XLA makes more kernels of a turn.
+    share = 0.6 if IS_2_16 else 0.5  # TensorFlow 2.16's XLA makes more kernels of a turn.
     assert peak <= 400 * 2**20 and compiled[0] < share * launches_and_waits(ours())[0]

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras
 from allocator import working_memory
 from support import (
-    IS_OLD,
+    IS_2_16,
     WIDTH,
     chain,
     compare,
@@ -112,7 +112,7 @@ def test_under_xla_a_budget_that_the_plain_step_meets_is_not_refused():
     msg.enable(model, memory_budget=budget)
     assert working_memory(step, 1) <= budget
     # Newer compilers apply each gradient as it comes, and so hold less than all of them.
-    assert IS_OLD or budget < sum(4 * w.numpy().size for w in model.weights)
+    assert IS_2_16 or budget < sum(4 * w.numpy().size for w in model.weights)
 
 
 @pytest.mark.slow
@@ -122,7 +122,7 @@ def test_under_xla_a_share_is_one_of_the_compilers_count(least, share):
     plain = working_memory(step, 1)
     msg.enable(model, memory_budget=share)
     assert (peak := working_memory(step, 1)) <= share * plain
-    if share == 0.6 and IS_OLD:
+    if share == 0.6 and IS_2_16:
         pytest.xfail("Of the few plans that its XLA compiles, the fullest that fits takes 0.29.")
     assert least * plain < peak
     assert "compiler gives" in str(msg.last_plan())
