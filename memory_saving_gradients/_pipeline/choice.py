@@ -118,6 +118,8 @@ class Chooser:
                 return hosted
         if (best := fitting or self._menu.leanest()) is None:
             return replace(self.plain, has_room=False)
+        if not fitting and best.peak <= limit.bytes and best.offer.problem.rounds_each_block:
+            best = best.with_smaller_chunks(limit.bytes)
         # What is left under the limit lets ops overlap.
         most = limit.bytes * best.peak / max(self.need(limit, best), 1)
         schedule = ordering.schedule(best.trace(), min(most, self.plain.schedule.peak))

@@ -94,6 +94,23 @@ class Candidate(Generic[T]):
     def trace(self) -> Trace:
         return simulate(self.offer.problem.with_rows(self.rows), self.drops)
 
+    def with_smaller_chunks(self, limit: float) -> "Candidate[T]":
+        """The plan with chunks that would fit the limit at twice their size, if its peak stays.
+
+        At a floor that some other op sets, each loop fills all the room below that floor. But the
+        allocator may count a chunk twice, and hands the gap that a loop leaves to a later block
+        whole. Under a limit of 22, a loop beside 2 thus gets 10, where a floor of 19 gave it 17.
+        """
+        trace, rows = self.trace(), {}
+        loops = trace.problem.chunks.items()
+        for (at, loop), beside in zip(loops, Point.of(trace).beside, strict=True):
+            fitting = (limit - beside - loop.fixed) * loop.length // max(2 * loop.growing, 1)
+            turns = math.ceil(loop.length / np.clip(fitting, 1, loop.rows))
+            rows[at] = math.ceil(loop.length / turns)
+        more = sum(loop.seconds(rows[at]) - loop.seconds(loop.rows) for at, loop in loops)
+        smaller = replace(self, rows=rows, seconds=self.seconds + more)
+        return smaller if smaller.trace().peak == trace.peak else self
+
 
 class Lead(NamedTuple):
     seconds: float

@@ -138,8 +138,12 @@ def test_a_budget_holds_from_the_first_step(name, monkeypatch):
     assert peaks[1] <= mebibytes * MIB < peaks[0]
 
 
-def test_the_floor_is_no_higher_than_the_defaults_plan():
-    """The filter's gradient has the largest block, and nothing is recomputed."""
+@pytest.mark.parametrize("room", [1.1, 1.2])
+def test_the_floor_is_no_higher_than_the_defaults_plan(room):
+    """The filter's gradient has the largest block, and nothing is recomputed.
+
+    Loops that filled the room below it would leave a gap of 1.2 times its size, which it would get.
+    """
     x, kernel = tf.random.stateless_normal((2, 32, 32, 3), [0, 0]), tf.fill((3, 3, 3, 16), 0.1)
 
     @tf.function(autograph=False)
@@ -150,7 +154,7 @@ def test_the_floor_is_no_higher_than_the_defaults_plan():
         )
 
     step(msg.gradients, x, kernel)
-    budget = int(1.2 * msg.last_plan().peak_bytes)
+    budget = int(room * msg.last_plan().peak_bytes)
     ours = partial(step, partial(msg.gradients, memory_budget=budget), x, kernel)
     assert_same(ours(), step(tf.gradients, x, kernel), 1e-4)
     assert working_memory(ours, 5) <= budget

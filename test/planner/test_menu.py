@@ -46,6 +46,22 @@ def test_each_loop_takes_the_rows_that_fit_beside_what_is_alive():
     assert menu.quickest(60_000, lambda c: c.peak).rows == {1: 16, 2: 32}
 
 
+@pytest.mark.parametrize(("limit", "rows"), [(41_000, 16), (50_000, 22), (90_000, 32)])
+def test_at_a_floor_that_another_op_sets_a_loop_takes_half_of_its_room(limit, rows):
+    ops = Op((), (0,)), Op((0,), (1,), scratch=38_000)
+    problem = looping(Problem(ops, 2, (1000, 1000), is_rounded=False), 0, 64_000, 1)
+    floor = Menu([Offer(problem, 0, None)], 1e3, 1e9).leanest()
+    smaller = floor.with_smaller_chunks(limit)
+    assert floor.rows == {0: 32} and smaller.rows == {0: rows}
+    assert smaller.peak == smaller.trace().peak == floor.peak == 40_000
+
+
+def test_a_loop_that_sets_the_floor_keeps_its_rows():
+    problem = looping(Problem((Op((), (0,)),), 1, (10**6,), is_rounded=False), 0, 64_000, 50)
+    floor = Menu([Offer(problem, 0, None)], 1, 1e9).leanest()
+    assert floor.rows[0] > 1 and floor.with_smaller_chunks(floor.peak) is floor
+
+
 def test_a_lead_that_cannot_win_is_not_followed():
     followed, problem = [], random_problem(0, 10)
     leads = [
