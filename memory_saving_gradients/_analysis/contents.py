@@ -87,6 +87,12 @@ def kinds_inside(ops: Iterable[tf.Operation]) -> dict[tf.Operation, frozenset[st
     return {op: frozenset().union(*map(kinds.__getitem__, callees(op))) for op in opaque}
 
 
+def kinds_in(body: tf.Graph) -> frozenset[str]:
+    """The op types in a graph, however deeply."""
+    ops = body.get_operations()
+    return frozenset(op.type for op in ops).union(*kinds_inside(ops).values())
+
+
 def marked_ops(graph: tf.Graph) -> set[tf.Operation]:
     """A function or a body also lists the marks of the graphs round it."""
     marks = tf.nest.flatten(graph.get_collection(COLLECTION))

@@ -103,7 +103,7 @@ class Reading:
         self.step, self.shapes, self.selection, self.options = step, shapes, selection, options
         least = _settings.values["MIN_CHECKPOINT_NODE_SIZE"]
         self._least_elements = least if selection.is_automatic else 0
-        self._inside = kinds_inside(step.shadows.stand_ins.get(op, op) for op in step.forward)
+        self._inside = kinds_inside(step.forward)
         self._hidden = Counter[tf.Operation]()
         opaque = list(shapes.opaque_ops(step.forward))
         for op, there in opaque:
@@ -234,7 +234,7 @@ class Reading:
     def _recompute(self, op: tf.Operation, verdict: CheckpointPolicy | None) -> Recompute:
         inside = self._inside.get(op, frozenset()) | {op.type}
         real = self.step.shadows.stand_ins.get(op, op)
-        reason = recomputable.plan_obstacle(real, inside, op in self.step.early)
+        reason = recomputable.plan_obstacle(real, op in self.step.early)
         if self.selection.strategy == "speed" and inside & traits.PRODUCTS:
             reason = reason or 'checkpoints="speed" keeps matrix products and convolutions'
         if verdict is CheckpointPolicy.MUST_RECOMPUTE and self.options.policy:

@@ -29,13 +29,20 @@ def obstacle(op: tf.Operation) -> str | None:
     if comparisons.may_tie(op):
         return TIE
     reason = kind_obstacle(op.type, [t.dtype for t in op.inputs], [t.dtype for t in op.outputs])
-    return UNREPEATABLE if reason != STATEFUL and _may_draw_otherwise(op) else reason
+    return (_hidden_obstacle(op) or reason) if reason in (None, CHOICE) else reason
 
 
-def _may_draw_otherwise(op: tf.Operation) -> bool:
-    if not ((op.type in traits.SEEDED or op.type in traits.OPAQUE) and may_mix_kernels(op.graph)):
-        return False
-    return op.type in traits.SEEDED or bool(contents.kinds_inside([op])[op] & traits.SEEDED)
+def _hidden_obstacle(op: tf.Operation) -> str | None:
+    """Why an op that TensorFlow calls stateless may not run twice, with all that is inside it."""
+    inside = contents.kinds_inside([op])[op] if op.type in traits.OPAQUE else frozenset()
+    return effect_among(inside | {op.type}, op.graph)
+
+
+def effect_among(kinds: frozenset[str], graph: tf.Graph) -> str | None:
+    """Why ops of these types could do or give something else in a second run."""
+    if any(map(effects.is_stateful, kinds)):
+        return STATEFUL
+    return UNREPEATABLE if kinds & traits.SEEDED and may_mix_kernels(graph) else None
 
 
 def kind_obstacle(
@@ -49,10 +56,8 @@ def kind_obstacle(
     return CHOICE if comparisons.is_choice(op_type, inputs, outputs) else None
 
 
-def plan_obstacle(op: tf.Operation, inside: frozenset[str], is_early: bool) -> str | None:
-    """Why the planner may not copy an op, if so. A call goes whole, with the types `inside` it."""
-    if inside & traits.HIDDEN_EFFECTS:
-        return STATEFUL
+def plan_obstacle(op: tf.Operation, is_early: bool) -> str | None:
+    """Why the planner may not copy an op, if so."""
     reason = obstacle(op)
     # A gradient formula's own choice, such as softmax's pivot, suits any copy that it reads.
     return None if reason == CHOICE and is_early else reason
@@ -65,10 +70,10 @@ def may_replay(op: tf.Operation, inside: frozenset[str]) -> bool:
     caller sees to it that variables still hold what they did.
     """
     harmless = traits.READS | traits.CALLS | traits.LOOPS | traits.BRANCHES
-    if any(map(effects.is_stateful, (inside | {op.type}) - harmless)) or _may_draw_otherwise(op):
+    if effect_among((inside | {op.type}) - harmless, op.graph):
         return False
     is_stackable = all(t.dtype.is_integer and t.shape.rank is not None for t in op.outputs)
-    return not (obstacle(op) == CHOICE and is_stackable and op.type != "Where")
+    return not (is_stackable and op.type != "Where" and obstacle(op) == CHOICE)
 
 
 def masks_of_draws(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
@@ -81,9 +86,9 @@ def _noise(ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     fixed, noise = shape_arithmetic(ops), set[tf.Operation]()
     for op in ops:
         varying = [tensor for tensor in op.inputs if tensor.op not in fixed]
-        is_draw = (effects.is_stateful(op.type) or _may_draw_otherwise(op)) and not any(
+        is_draw = not any(
             effects.is_differentiable(t) or t.dtype == tf.resource for t in varying
-        )
+        ) and (effects.is_stateful(op.type) or _hidden_obstacle(op))
         if is_draw or (varying and noise.issuperset(tensor.op for tensor in varying)):
             noise.add(op)
     return noise

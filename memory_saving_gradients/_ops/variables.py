@@ -47,3 +47,5 @@ describe(
     "PyFuncStateless XlaAllReduce XlaReduceScatter",
     t.HIDDEN_EFFECTS,
 )
+# These run a function that is not looked into, and count as stateless whatever it does.
+describe("For MapDefun", t.HIDDEN_EFFECTS)

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..._analysis import effects
+from ..._analysis import contents, effects
+from ..._analysis.recomputable import effect_among
 from ..._target import Target
 from ..._tensorflow import concrete, control_flow, functions, graphs
 from ...policies import Policy
@@ -34,7 +35,7 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
         ):
             return None
         # In a graph, a call without effects is recomputed like any other op.
-        if home is not None and not function.function_def.signature.is_stateful:
+        if home is not None and not _has_effects(function, home):
             return None
         known: dict[tuple[int, bool], tuple[Any, Any]] = graphs.attached(function, "twins", dict)
         name = id(policy), Target.current().may_be_compiled
@@ -48,6 +49,11 @@ def twins(policy: Policy | None) -> Callable[[Any], Any]:
         return known[name][0]
 
     return twin_of
+
+
+def _has_effects(function: Any, caller: tf.Graph) -> bool:
+    is_declared = function.function_def.signature.is_stateful
+    return bool(is_declared or effect_among(contents.kinds_in(function.graph), caller))
 
 
 def _home() -> tf.Graph | None:
