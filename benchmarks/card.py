@@ -72,19 +72,18 @@ def card(rounds: int) -> Iterator[Found]:
 
 def _ways(name: str, size: int, has_peer: bool) -> Iterator[tuple[str, int, Any]]:
     model, built = MODELS.get(name, _OTHER), name.split()[0]
-    ways: dict[str, tuple[int, Any]] = {"plain": (model.plain, None)}
-    ways[BY_HAND] = model.plain * model.has_blocks, BY_HAND
-    ways["ours"] = model.ours, {}
+    steps: dict[str, tuple[int, Any]] = {"plain": (model.plain, None)}
+    steps[BY_HAND] = model.plain * model.has_blocks, BY_HAND
+    steps["ours"] = model.ours, {}
     for option, value in (model.limit or {}).items():
-        ways[f"ours, {option}={value}"] = model.ours, model.limit
-    for way, (mebibytes, how) in ways.items():
-        if cap := min(mebibytes, size):
-            yield way, cap, partial(_call, "card_steps", "step", built, model.is_compiled, how, cap)
+        steps[f"ours, {option}={value}"] = model.ours, model.limit
     if has_peer and name in MODELS and model.is_compiled:
-        if model.plain:
-            yield PEER, min(model.plain, size), partial(_call, "card_peer", "step", built, False)
-        if model.has_blocks:
-            yield LEAN_PEER, min(model.ours, size), partial(_call, "card_peer", "step", built, True)
+        steps |= {PEER: (model.plain, False), LEAN_PEER: (model.ours * model.has_blocks, True)}
+    for way, (mebibytes, how) in steps.items():
+        if cap := min(mebibytes, size):
+            ours = ("card_steps", "step", built, model.is_compiled, how, cap)
+            args = ("card_peer", "step", built, how) if way in (PEER, LEAN_PEER) else ours
+            yield way, cap, partial(_call, *args)
 
 
 def _call(module: str, function: str, *args: Any) -> Any:

@@ -54,6 +54,8 @@ class Advice:
     is_hopeless: bool = False
     """Whether the error stands even if updates come to free the gradients early."""
     about_host: str = ""
+    by_weights: int = 0
+    """The part of the peak that no batch changes."""
 
 
 def advise(
@@ -65,7 +67,7 @@ def advise(
 ) -> Advice:
     reading = chooser.context.reading
     advice, peak = Advice([*choice.notes], warnings=[*reading.warnings]), choice.schedule.peak
-    advice.about_host = about_host
+    advice.about_host, advice.by_weights = about_host, _by_weights(choice)
     # A share is meant for training. Other steps keep to it where they can.
     is_forward = reading.step.is_forward_only
     limit = None if is_forward and limit and limit.is_share else limit
@@ -171,7 +173,7 @@ def _report_floor(
         f"({floor} bytes, {floor / plain:.0%} of the plain peak)."
     )
     batch, result = batch_of(reading.plain), result_bytes(reading.plain)
-    ways = ways_out(limit, batch, bool(binding), result, by_weights(choice))
+    ways = ways_out(limit, batch, bool(binding), result, advice.by_weights)
     if is_unsure := reading.guesses.depend_on_data:
         message += " Some sizes depend on the data, so the step may need less."
     if fused := next((op for op in reading.step.forward if op.type in traits.RECURRENT), None):
@@ -212,7 +214,7 @@ def ways_for(limit: Limit, plan: Plan) -> str:
     return ways_out(limit, details.batch, False, details.result_bytes, details.by_weights)
 
 
-def by_weights(choice: Choice) -> int:
+def _by_weights(choice: Choice) -> int:
     """The most that is alive at once in tensors of a shape that only variables have."""
     extraction, trace = choice.change.extraction, choice.schedule.trace
     ops = (*extraction.step.forward, *extraction.step.backward)

@@ -21,7 +21,7 @@ from .._report.tensors import TensorInfo, Timeline
 from .._target import device_name
 from .._tensorflow import cards, graphs
 from .._transforms.protocol import Account, Choice
-from .advice import Advice, batch_of, by_weights, result_bytes
+from .advice import Advice, batch_of, result_bytes
 from .choice import Chooser
 
 
@@ -70,7 +70,7 @@ def describe(
         chunked=tuple(name for own in accounts for name in own.chunked),
         loops=tuple(line for own in accounts for line in own.loops),
         batch=batch_of(reading.plain),
-        by_weights=by_weights(choice),
+        by_weights=advice.by_weights,
         other_bytes=there.other,
         result_bytes=result_bytes(reading.plain),
         work=reading.options.owner.work if reading.options.owner else "training",

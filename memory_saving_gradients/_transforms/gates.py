@@ -7,6 +7,7 @@ GPU's compiler runs copies in the forward pass.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import tensorflow as tf
 
@@ -87,6 +88,10 @@ class Gate:
         self._open: tf.Tensor | None = None
         self._readers: list[tf.Operation] = []
 
+    @cached_property
+    def _may_be_clustered(self) -> bool:
+        return not self.by_data and may_mix_kernels(tf.compat.v1.get_default_graph())
+
     def copy(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], activations: Sequence[int], name: str
     ) -> tf.Operation:
@@ -97,7 +102,7 @@ class Gate:
         gated = [self.passed(t) if index in positions else t for index, t in enumerate(inputs)]
         with graph.control_dependencies([] if positions else self._after):
             copy = copy_op(op, gated, graph, name)
-        if not self.by_data and may_mix_kernels(graph):
+        if self._may_be_clustered:
             # A Session may cluster unseen, and XLA would then merge the copy with its original.
             graphs.set_attribute(copy, "_XlaCompile", False)
         return copy
