@@ -192,9 +192,11 @@ def test_a_replica_of_tf_keras_is_cut_and_counted():
         model = tf_keras.Sequential([tf_keras.Input((256,)), *layers])
         model.compile("sgd", "mse", jit_compile=True)
     x = tf.ones((2**16, 256))
+    # A thread that fetched ahead would put up to three batches on the card during the count.
+    in_turn = tf.distribute.InputOptions(experimental_fetch_to_device=False)
     batches = iter(
         model.distribute_strategy.experimental_distribute_dataset(
-            tf.data.Dataset.from_tensors((x, x)).repeat()
+            tf.data.Dataset.from_tensors((x, x)).repeat(), in_turn
         )
     )
     msg.enable(model, memory_budget="1000MiB", chunking=False).make_train_function()
