@@ -96,7 +96,7 @@ _in_place("Mul", t.BROADCASTING, t.SCALING, t.DISTRIBUTIVE, on_numbers=operator.
 _in_place("Div", t.BROADCASTING, t.SCALING, t.DEAR, t.DIVIDING)
 _in_place("RealDiv", t.BROADCASTING, t.SCALING, t.DEAR)
 _in_place("DivNoNan LogicalAnd LogicalOr MulNoNan SquaredDifference", t.BROADCASTING)
-_in_place("AddN")
+_in_place("AddN", t.ADDING_MANY)
 _in_place("BiasAdd", t.WITH_LAYOUT, t.AFTER_A_CONVOLUTION)
 _function("Atan2", t.BROADCASTING, t.DEAR)
 _function("Pow", t.BROADCASTING, t.DEAR, t.DIVIDING)

@@ -22,6 +22,7 @@ from .._report.units import format_bytes
 from .._target import Target
 from .._tensorflow import control_flow, differentiation, functions, graphs
 from .._transforms import phases
+from .._transforms.additions import keep_in_pairs
 from .._transforms.edits import Edits, watch_derivatives
 from .._transforms.fallback import surviving
 from .._transforms.size_check import warn_when_guessed_low, warn_when_outgrown
@@ -184,6 +185,9 @@ def _finish(pending: list[Call], made: functions.Made) -> None:
         fullest = max(outcomes or [], key=lambda outcome: outcome.plan.peak_bytes, default=None)
         if fullest and not (recount and recount.check(fullest)):
             warn_if_unchecked(fullest)
+        if fullest and not fullest.task.options.is_plain:
+            with surviving(graph):
+                keep_in_pairs(graph, fullest.task.step.target)
 
 
 def conclude(outcomes: Sequence[Outcome], inner: Sequence[Outcome] = ()) -> None:

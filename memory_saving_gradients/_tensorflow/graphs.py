@@ -146,6 +146,11 @@ def expose_to_grappler(op: tf.Operation) -> None:
     op._clear_attr("_grappler_do_not_remove")
 
 
+def keep_from_regrouping(op: tf.Operation) -> None:
+    """Gives an addition the mark by which Grappler knows those that it has merged already."""
+    set_attribute(op, "_grappler_ArithmeticOptimizer_AddOpsRewriteStage", True)
+
+
 def set_device(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 

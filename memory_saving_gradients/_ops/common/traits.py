@@ -44,6 +44,8 @@ CROSSED_BY_CASTS = Trait()
 """Grappler moves a cast across them, to have them work on the narrower type."""
 SCALING, ADDING = Trait(), Trait()
 """Grappler regroups a run of either: (a * b) * c may become a * (b * c)."""
+ADDING_MANY = Trait()
+"""They add any number of tensors of one shape."""
 AFTER_A_CONVOLUTION = Trait()
 """Grappler fuses them into the convolution that they read."""
 PASSED_THROUGH = Trait()

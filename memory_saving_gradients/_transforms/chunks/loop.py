@@ -10,6 +10,7 @@ from ..._ops import traits
 from ..._ops.common.spans import Span, ceil_div, is_open, minimum, where
 from ..._tensorflow import graphs, loops
 from ..._tensorflow.host import on_host
+from ..additions import keep_in_pairs
 from ..gates import Gate
 from .axes import Axis, Rules, Split, operands
 from .body import Turn, captured, is_short_constant
@@ -57,7 +58,9 @@ class Builder:
             turn = Turn(self._loop, self._rules, self.target, self.extents, cover_of(index), index)
             turn.run(self._turned, self._thin)
             pairs = zip(self._results, values, strict=True)
-            return [index + 1, *(result.add(value, turn, index) for result, value in pairs)]
+            after = [index + 1, *(result.add(value, turn, index) for result, value in pairs)]
+            keep_in_pairs(tf.compat.v1.get_default_graph(), self.target)
+            return after
 
         (number, gate), is_compiled = self._first_turn(), self.target.is_compiled
         first = cover_of(0)
