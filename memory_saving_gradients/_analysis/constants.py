@@ -59,8 +59,11 @@ def held_constants(step: Step) -> list[tf.Tensor]:
     return [op.outputs[index] for op, index in read]
 
 
-def firsts(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
-    """For each of these pure ops, the first that computes the same. Inputs must come first."""
+def firsts(ops: Sequence[tf.Operation], has_waits: bool = True) -> dict[tf.Operation, tf.Operation]:
+    """For each of these pure ops, the first that computes the same. Inputs must come first.
+
+    With `has_waits`, ops differ if their control inputs do.
+    """
     found: dict[tf.Operation, tf.Operation] = {}
     seen: dict[Hashable, tf.Operation] = {}
 
@@ -76,7 +79,8 @@ def firsts(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Operation]:
         ):
             found[op] = op
             continue
-        signature = graphs.signature(op), tuple(map(value, op.inputs)), frozenset(op.control_inputs)
+        waits = frozenset(op.control_inputs if has_waits else ())
+        signature = graphs.signature(op), tuple(map(value, op.inputs)), waits
         found[op] = seen.setdefault(signature, op)
     return found
 

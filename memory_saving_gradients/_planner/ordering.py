@@ -17,7 +17,7 @@ from .simulator import Trace
 # it may be let ahead where memory allows. Tuned on ResNets and GPTs on a two-core CPU. A GPU runs
 # its kernels in one stream, so these bounds can only be too careful there.
 _LAG = 48
-_NEAR = 12
+NEAR = 12
 _LEAD = 64
 
 
@@ -119,7 +119,7 @@ class _Orderer:
                 self._replay_gates[replay] = gate if gate >= self._trace.problem.forward else -1
             return self._replay_gates[replay]
         ready = -1 if self._ops[tick].is_regrouped else ready
-        if tick - ready <= _NEAR or not self._allocated[tick] or not self._ops[tick].orderable:
+        if tick - ready <= NEAR or not self._allocated[tick] or not self._ops[tick].orderable:
             return None
         gate = self._head_start(range(tick, tick + 1), earliest=0)
         return gate if gate > ready else None

@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 import tensorflow as tf
 from allocator import working_memory
-from support import IS_2_16, compare
+from support import IS_2_16, ROWS, chain, compare, data, loss_of, weights
 
 import memory_saving_gradients as msg
 from benchmarks import gpu, models
 from benchmarks.measure import is_mock, launches_and_waits
-from memory_saving_gradients._transforms.chunks import compiling
+from memory_saving_gradients._transforms.chunks import compiling, sizing
 
 
 def attention(rate, gradients, signature=None, **options):
@@ -112,3 +112,22 @@ def test_loops_of_fixed_sizes_are_compiled_in_a_step_that_is_not(monkeypatch):
     monkeypatch.setattr(compiling, "_ALIKE", set())
     share = 0.6 if IS_2_16 else 0.5  # TensorFlow 2.16's XLA makes more kernels of a turn.
     assert peak <= 400 * 2**20 and compiled[0] < share * launches_and_waits(ours())[0]
+
+
+@pytest.mark.slow
+@pytest.mark.mock
+def test_a_compiled_loop_keeps_to_its_share_where_xla_merges_like_ops_or_else_warns(monkeypatch):
+    ws, x = weights(16), tf.constant(data(512 * ROWS))
+
+    def step(gradients):
+        def run(x):
+            return gradients(loss_of(chain(x, ws, lambda _, h: tf.sin(h) + tf.cos(h) + h)), ws)
+
+        return partial(tf.function(run, autograph=False), x)
+
+    ours = partial(msg.gradients, memory_budget=0.1)
+    _, peak = compare(step(tf.gradients), step(ours), saves=8, is_budget=True)
+    assert peak <= 0.1 * msg.last_plan().plain_peak_bytes
+    monkeypatch.setattr(sizing, "firsts", lambda *_, **__: {})
+    with pytest.warns(UserWarning, match="is passed in a loop over chunks that XLA compiles"):
+        step(ours)()

@@ -160,6 +160,22 @@ def test_the_floor_is_no_higher_than_the_defaults_plan(room):
     assert working_memory(ours, 5) <= budget
 
 
+MADE_EARLY = {
+    "sine": lambda _, x: (tf.sin(x) + tf.cos(x) + x) / 2,
+    "abs": lambda _, x: tf.abs(x) - 0.3,
+    "gelu": lambda _, x: 2 * tf.nn.gelu(x, approximate=True),
+}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", MADE_EARLY)
+def test_a_share_holds_in_a_loop_whose_gradient_formulas_could_start_early(name):
+    ws = weights(16)
+    step = lambda gradients, x: gradients(loss_of(chain(x, ws, MADE_EARLY[name])), ws)  # noqa: E731
+    _, peak = check(step, data(16 * ROWS), memory_budget=0.1, saves=8)
+    assert msg.last_plan().chunked and peak <= 0.1 * msg.last_plan().plain_peak_bytes
+
+
 def test_a_prediction_with_no_chunks_is_left_in_stocks_order():
     given = keras.Input((128, 128, 4))
     branches = [keras.layers.Conv2D(16, 3, padding="same")(given) for _ in range(6)]

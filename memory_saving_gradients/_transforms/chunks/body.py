@@ -22,7 +22,7 @@ from .axes import Axis, Place, Rules, Split, operands, tensor_at
 from .cover import Cover
 from .grouping import Loop
 from .guard import Extents
-from .sizing import is_awaited
+from .sizing import held_back, is_awaited, makes_rows
 
 
 class Turn:
@@ -56,6 +56,7 @@ class Turn:
                 self._values[key(tensor), None] = captured(turned.get(key(tensor), tensor))
             elif span := self.cover.shared.get(place := (key(tensor), axis)):
                 self._values[place], self._spans[place] = self.rows(place, span), span
+        held, latest = held_back(self._loop, self._target), list[tf.Tensor]()
         for split, is_thin in zip(self._loop.splits, thin, strict=True):
             op, frames, places = split.op, self.cover.frames[split], split.places()
             with self._scope(op):
@@ -68,7 +69,8 @@ class Turn:
                 if split.window and record_of(op).tile:
                     outputs = self._moved(split, inputs)
                 else:
-                    outputs = self._computed(split, inputs, turned, is_thin)
+                    with tf.control_dependencies(latest if split in held else []):
+                        outputs = self._computed(split, inputs, turned, is_thin)
             for at, (tensor, output) in enumerate(
                 zip(op.outputs, outputs, strict=True), len(inputs)
             ):
@@ -76,8 +78,11 @@ class Turn:
                     self.sums[key(tensor)] = output
                 elif at in frames:
                     self._values[places[at]], self._spans[places[at]] = output, frames[at]
+            made = next(output for output in outputs if output is not None)
             if self._loop.has_windows:
-                self._order(split, next(output for output in outputs if output is not None).op)
+                self._order(split, made.op)
+            elif makes_rows(split):
+                latest = [made]
         self._previous = None
 
     def here(self, numbers: Any) -> Any:

@@ -32,6 +32,8 @@ class Built:
 
     def __init__(self) -> None:
         self.calls: dict[Merged, tf.Operation] = {}
+        self.islands: dict[Merged, tf.Operation] = {}
+        """The `calls` that XLA compiles by themselves."""
         self.results: dict[Key, tf.Tensor] = {}
         self._gone: set[tf.Operation] = set()
         self._traced: Traced = {}
@@ -63,6 +65,8 @@ class Built:
                         results = _call(loop, built, self._traced)
                     self.results |= zip(map(key, op.outputs), results, strict=True)
                     self.calls[op] = results[0].op
+                    if built.target.is_island:
+                        self.islands[op] = results[0].op
                     self._tiled += results * loop.has_windows
         return overflows
 

@@ -20,6 +20,7 @@ from ..edits import Edits
 from ..protocol import Account, Aim, Building, Choice, Context, Offers, Pass
 from ..size_check import is_any_set, warn_when_unchunked
 from .build import Built, check_order
+from .counting import warn_if_passed
 from .grouping import NO_RULE
 from .merging import Chunked
 from .offers import Chunking, least_bytes
@@ -67,6 +68,7 @@ class ChunksPass(Pass):
                 overflows = built.add(chunked, _rows(step.choice))
                 if overflows and step.limit is not None:
                     step.finishers.append(partial(_watch, step, overflows))
+                step.finishers.append(partial(warn_if_passed, step, built.islands))
         if built.calls:
             built.stand_in(graph, edits)
         for step in steps if built.calls else ():

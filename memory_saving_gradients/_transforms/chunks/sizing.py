@@ -8,12 +8,14 @@ from dataclasses import replace
 import tensorflow as tf
 
 from ..._analysis.buffers import Key, is_view, key
+from ..._analysis.constants import firsts
 from ..._analysis.scratch import scratch_bytes, widened_bytes
 from ..._analysis.shapes import Shapes
 from ..._ops import record_of, traits
 from ..._ops.common.spans import MOST_ENTRIES
 from ..._ops.draws import is_drawn_at_once
 from ..._planner.body import Body
+from ..._planner.ordering import NEAR
 from ..._planner.problem import Chunks
 from ..._target import Target
 from .axes import Rules, Split, operands, tensor_at
@@ -89,8 +91,14 @@ class _TurnCost:
         for entry, size in self._slices(loop).items():
             self._growing.add((), {entry: size})
         awaited: Key | None = None
+        # XLA makes one of like ops, such as a cosine and the one in a sine's gradient.
+        first = firsts([split.op for split in loop.splits if target.is_island], has_waits=False)
         for split in loop.splits:
             op = split.op
+            if first.get(op, op) is not op and op.type in traits.DEAR:
+                for own, kept in zip(op.outputs, first[op].outputs, strict=True):
+                    self._growing.view(key(own), key(kept))
+                continue
             self.launches += bool(price(op)) or not target.is_compiled
             if is_view(op, shapes) and all(split.outputs):
                 for body in (self._growing, self._fixed):
@@ -184,6 +192,28 @@ def is_awaited(split: Split, target: Target) -> bool:
     A CPU's cores work on a convolution's two gradients side by side.
     """
     return target.is_gpu or (any(split.outputs) and split.op.type not in traits.PRODUCTS)
+
+
+def held_back(loop: Loop, target: Target) -> set[Split]:
+    """The ops that must wait for the one before them, or they would run long before their place.
+
+    Such is the `cos(x)` in a sine's gradient, which each layer would hold from its forward pass on.
+    A CPU's turn is counted in the loop's order. A GPU's is counted in the order that it takes by
+    itself, and all of a tile's ops wait in any case.
+    """
+    if target.is_compiled or target.on(loop.splits[-1].op).is_gpu or loop.has_windows:
+        return set()
+    places = {split.op: at for at, split in enumerate(loop.splits)}
+    return {
+        split
+        for at, split in enumerate(loop.splits)
+        if makes_rows(split)
+        and at - max((places.get(t.op, -1) for t in operands(split.op)), default=-1) > NEAR
+    }
+
+
+def makes_rows(split: Split) -> bool:
+    return any(split.outputs) and split.op.type not in traits.VIEWS
 
 
 def is_written_in_place(result: tf.Tensor, rules: Rules) -> bool:
