@@ -6,6 +6,8 @@ stays on the device between steps. It also makes such an `AddN` of any run of ad
 sums are taken two terms at a time, and each addition is marked as one that is not to be regrouped.
 """
 
+import math
+
 import tensorflow as tf
 
 from .._analysis import effects
@@ -41,7 +43,8 @@ def _is_large_sum(op: tf.Operation) -> bool:
 
 
 def _add_in_pairs(op: tf.Operation) -> None:
-    total, *terms = op.inputs
+    # `AddN` writes over any term that nothing else holds, so such a term must be in the first pair.
+    total, *terms = sorted(op.inputs, key=_holders)
     # The plan makes room for the result only once every term is there.
     with tf.control_dependencies([*op.control_inputs, *terms[1:]]):
         for term in terms:
@@ -50,3 +53,11 @@ def _add_in_pairs(op: tf.Operation) -> None:
     edits = Edits()
     edits.replace(op.outputs[0], total)
     edits.take_over(op, total.op)
+
+
+def _holders(term: tf.Tensor) -> float:
+    """How many ops read the term or the tensor that it is a view of."""
+    source = effects.viewed(term)
+    if source.op.type in traits.SOURCES:
+        return math.inf
+    return max(len(term.consumers()), len(source.consumers()))
