@@ -48,7 +48,7 @@ def _add_in_pairs(op: tf.Operation) -> None:
     # The plan makes room for the result only once every term is there.
     with tf.control_dependencies([*op.control_inputs, *terms[1:]]):
         for term in terms:
-            total = tf.raw_ops.AddV2(x=total, y=term)
+            total = tf.raw_ops.AddN(inputs=[total, term])
             graphs.keep_from_regrouping(total.op)
     edits = Edits()
     edits.replace(op.outputs[0], total)

@@ -46,3 +46,15 @@ def test_a_function_with_such_sums_can_be_differentiated_and_keeps_its_order():
         return [*tape.gradient(size, ws), count + 0]
 
     assert_same(second(msg.gradients), second(tf.gradients), 1e-4)
+
+
+def test_a_term_of_another_shape_is_still_an_error():
+    ws, x = weights(2), tf.constant(data(8 * ROWS))
+
+    @tf.function(input_signature=[tf.TensorSpec(None)], autograph=False)
+    def step(term):
+        return msg.gradients(loss_of(chain(tf.add_n([x, tf.sin(x), term]), ws)), ws)
+
+    step(x)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same size and shape"):
+        step(x[:1])

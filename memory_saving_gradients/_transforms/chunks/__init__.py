@@ -6,6 +6,7 @@
   shows it to the planner as one op.
 - Build: `build` makes each `loop`. Its `guard` proves or tests what it needs of the `whole_shapes`.
   The `cover` gives each op its rows, the `body` runs one turn, and `results` gathers the turns.
+  Last, `counting` has XLA check the loops that it compiles by themselves.
 
 Chunks are cut from the finished function, gradient ops included, so every reader of a large tensor
 is known.
