@@ -12,10 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..._analysis.shapes import Shapes
 from ..._analysis.step import Merged
 from ..._report import progress
 from ..._report.units import format_bytes
 from ..._tensorflow import functions, runtime
+from ..edits import original_of
+from ..fallback import surviving
 from ..pieces.counting import REFUSALS
 from ..protocol import Building
 
@@ -26,18 +29,13 @@ _PASSED = "is passed in a loop over chunks that XLA compiles"
 
 def warn_if_passed(step: Building, calls: Mapping[Merged, tf.Operation]) -> None:
     """`calls` has the op that runs each compiled loop."""
-    schedule, ops, options = step.choice.schedule, step.choice.change.extraction.ops, step.options
+    options = step.options
     is_open = options.may_be_passed and not options.owner and _PASSED not in options.said
-    if not is_open or step.limit is None or schedule.peak > step.limit:
+    if not is_open or step.limit is None or step.choice.schedule.peak > step.limit:
         return
-    trace, count, used = schedule.trace, cache(_count), 0
-    for tick, at in enumerate(trace.ticks.tolist()):
-        if call := calls.get(ops[at]):
-            planned = trace.problem.ops[at]
-            own = planned.scratch + sum(trace.problem.sizes[t] for t in planned.outputs)
-            specs = tuple(tf.TensorSpec(t.shape, t.dtype) for t in call.inputs)
-            found = count(functions.called_function(call), specs)
-            used = max(used, int(trace.memory[planned.device, tick]) - own + found)
+    used = 0
+    with surviving(step.extraction.step.graph):
+        used = _most_in_loops(step, calls)
     if used > step.limit:
         options.said.add(_PASSED)
         warnings.warn(
@@ -46,6 +44,26 @@ def warn_if_passed(step: Building, calls: Mapping[Merged, tf.Operation]) -> None
             "plan.",
             stacklevel=2,
         )
+
+
+def _most_in_loops(step: Building, calls: Mapping[Merged, tf.Operation]) -> int:
+    """The most that the step holds while one of these loops runs."""
+    ops = step.choice.change.extraction.ops
+    trace, count, used = step.choice.schedule.trace, cache(_count), 0
+    for tick, at in enumerate(trace.ticks.tolist()):
+        if call := calls.get(ops[at]):
+            planned = trace.problem.ops[at]
+            own = planned.scratch + sum(trace.problem.sizes[t] for t in planned.outputs)
+            specs = tuple(_spec(tensor, step.extraction.shapes) for tensor in call.inputs)
+            found = count(functions.called_function(call), specs)
+            used = max(used, int(trace.memory[planned.device, tick]) - own + found)
+    return used
+
+
+def _spec(tensor: tf.Tensor, shapes: Shapes) -> tf.TensorSpec:
+    """A compiled loop's sizes are fixed, but TensorFlow may not have inferred them."""
+    shape = tensor.shape if tensor.shape.is_fully_defined() else shapes.of(original_of(tensor))
+    return tf.TensorSpec(shape, tensor.dtype)
 
 
 def _count(function: Any, specs: tuple[tf.TensorSpec, ...]) -> int:
