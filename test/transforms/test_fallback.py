@@ -21,8 +21,11 @@ from memory_saving_gradients._transforms.regions import running
 def broken(monkeypatch, recwarn):
     """Makes a function fail once it has done its work. Checks that the user is told so, once."""
 
+    failed = []
+
     def fail(owner, name, is_early=False):
         run = getattr(owner, name)
+        failed.append(name)
 
         def failing(*args, **kwargs):
             if not is_early:
@@ -32,6 +35,8 @@ def broken(monkeypatch, recwarn):
         monkeypatch.setattr(owner, name, failing)
 
     yield fail
+    if not failed:  # The test ran in a process of its own, where this fixture has checked it.
+        return
     (said,) = [str(w.message) for w in recwarn if w.category is UserWarning]
     assert "KeyError: 'a fault'" in said and "limit may not hold" in said
 
