@@ -4,6 +4,7 @@ Where Grappler estimates that a step takes over 80% of a device, it has each `Ad
 terms add up in a temporary variable. It then folds that variable's zeros into a constant, which
 stays on the device between steps. It also makes such an `AddN` of any run of additions. So large
 sums are taken two terms at a time, and each addition is marked as one that is not to be regrouped.
+That rounds otherwise than stock does, so a CPU's sums are left alone.
 """
 
 import math
@@ -29,11 +30,16 @@ def keep_in_pairs(graph: tf.Graph, target: Target) -> None:
         return
     returned = {tensor.op for tensor in graph.outputs}
     with graph.as_default(), formulas.unrecorded(), graphs.no_control_dependencies(graph):
-        for op in filter(_is_large_sum, graph.get_operations()):
+        sums = filter(_is_large_sum, graph.get_operations())
+        for op in (op for op in sums if _is_on_a_card(op, target)):
             graphs.keep_from_regrouping(op)
             if len(op.inputs) > 2 and op.outputs[0].consumers() and op not in returned:
                 with graph.device(None), graph.device(op.device), graph.name_scope(f"{op.name}/"):
                     _add_in_pairs(op)
+
+
+def _is_on_a_card(op: tf.Operation, target: Target) -> bool:
+    return target.on(op).is_gpu
 
 
 def _is_large_sum(op: tf.Operation) -> bool:

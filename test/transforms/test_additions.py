@@ -8,6 +8,7 @@ from allocator import held_by
 from support import ACTIVATION, ROWS, assert_same, chain, compare, data, loss_of, weights
 
 import memory_saving_gradients as msg
+from memory_saving_gradients._transforms import additions
 
 LARGE = 32
 
@@ -16,6 +17,11 @@ LAYERS = {
     "add_n": lambda _, x: tf.add_n([tf.sin(x), tf.cos(x), x]) / 2,
     "a term twice": lambda _, x: tf.add_n([tf.sin(x), x, tf.cos(x), x]) / 3,
 }
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_card(monkeypatch):
+    monkeypatch.setattr(additions, "_is_on_a_card", lambda *_: True)
 
 
 @pytest.mark.sampled
