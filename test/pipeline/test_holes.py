@@ -182,9 +182,11 @@ def test_a_prediction_with_no_chunks_is_left_in_stocks_order():
     total = branches[0]
     for branch in branches[1:]:
         total = keras.layers.Conv2D(16, 3, padding="same", activation="relu")(total) + branch
-    model, x = keras.Model(given, total), np.ones((1, 128, 128, 4), "f")
-    plain = working_memory(lambda: model.predict_on_batch(x), 10)
-    msg.enable(model)
+    stock, model = keras.Model(given, total), msg.enable(keras.Model(given, total))
+    x = np.ones((1, 128, 128, 4), "f")
+    # A first step leaves small buffers in the heap's gaps, so both are counted after both of those.
+    model.predict_on_batch(x)
+    plain = working_memory(lambda: stock.predict_on_batch(x), 10)
     # TensorFlow runs the branches in any order, so the peaks of one graph vary by a tensor or two.
     assert min(peaks(lambda: model.predict_on_batch(x), 10)) <= plain
     assert msg.last_plan().peak_bytes == msg.last_plan().plain_peak_bytes
